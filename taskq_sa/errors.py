@@ -1,0 +1,56 @@
+"""Every error that the package raises. Those for bad input are also `ValueError`s."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from taskq_sa.models import Job
+
+
+class TaskQError(Exception):
+    """The root of all errors below."""
+
+
+class ConfigurationError(TaskQError, ValueError):
+    """A setting, a database URL or an actor's declaration cannot work."""
+
+
+class InvalidArgument(TaskQError, ValueError):
+    """An option, a filter or another argument of a call is not acceptable."""
+
+
+class PayloadValidationError(TaskQError, ValueError):
+    """A job's arguments do not fit its actor, or cannot be stored."""
+
+
+class ResultValidationError(TaskQError, ValueError):
+    """A job's result does not fit its actor's return type, or cannot be stored."""
+
+
+class SchemaError(TaskQError):
+    """The queue's schema is missing, too old, too new or somebody else's."""
+
+
+class DatabaseUnavailable(TaskQError, ConnectionError):
+    """The database could not be reached, refused the login or did not answer in time."""
+
+
+class NoCurrentJob(TaskQError, RuntimeError):
+    """`current_job()` was called outside a job."""
+
+
+class JobNotFound(TaskQError, LookupError):
+    """No job has this id."""
+
+
+class JobFailed(TaskQError):
+    """The awaited job ended without succeeding. `job` is its final state."""
+
+    def __init__(self, job: Job) -> None:
+        cause = ": ".join(part for part in (job.error_class, job.error_message) if part)
+        super().__init__(f"job {job.id} ({job.actor}) ended {job.status}" + (f": {cause}" if cause else ""))
+        self.job = job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.job,)
