@@ -227,7 +227,8 @@ class EmbeddedPostgres:
             self._janitor.stdin.write(b"%d\n" % process.pid if process else b"\n")
 
     def _can_reach(self, path: Path | str) -> bool:
-        return not self._account or not subprocess.call(["/bin/sh", "-c", 'test -x "$0"', path], **self._account)
+        probe = ["/bin/sh", "-c", 'test -x "$0"', str(path)]
+        return not self._account or subprocess.call(probe, env={}, **self._account) == 0
 
     def _failure(self, what: str) -> ConfigurationError:
         lines = self._log.read_text(errors="replace").splitlines() if self._log.exists() else []
