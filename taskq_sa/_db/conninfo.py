@@ -50,6 +50,8 @@ def read(url: str | URL) -> tuple[str, Options]:
             raise invalid(f"the value of {name} runs on into a password; check the separators and empty values")
         if name in ("host", "user", "dbname") and "://" in value:
             raise invalid(f"the value of {name} holds another URL")
+        if name == "host" and any("@" in host and host[0] not in "/@" for host in value.split(",")):
+            raise invalid("host holds a login; give that as user and password")
     return driver, {name: value for name, value in options.items() if value}
 
 
@@ -142,6 +144,7 @@ def _query(pairs: Iterable[tuple[str, str]]) -> Options:
             raise _unknown(name, after_secret=any(secret in options for secret in _SECRETS))
         if name in ("ssl", "requiressl"):
             value = "prefer" if (name, value) == ("requiressl", "0") else _SSL_SWITCH.get(value.lower(), value)
+            value = value.replace("_", "-")
         name = _ALIASES.get(name, name)
         if name in ("host", "port") and name in options:
             options[name] += f",{value}"

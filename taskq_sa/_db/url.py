@@ -102,12 +102,13 @@ def _service(name: str) -> Options | None:
 
 def _validate(options: Options) -> None:
     for name, value in options.items():
+        source = f"{name} (or {LIBPQ[name]})" if LIBPQ.get(name, "") in os.environ else name
         if name in _CHOICES and value not in _CHOICES[name]:
-            raise invalid(f"{name} must be one of {', '.join(_CHOICES[name])}")
+            raise invalid(f"{source} must be one of {', '.join(_CHOICES[name])}")
         if name in ("keepalives", *_TCP_OPTIONS, *STATEMENT_CACHES) and not re.fullmatch(r"[0-9]{1,9}", value):
-            raise invalid(f"{name} must be a whole number")
+            raise invalid(f"{source} must be a whole number")
         if name in ("connect_timeout", "command_timeout") and not re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", value):
-            raise invalid(f"{name} must be a number of seconds")
+            raise invalid(f"{source} must be a number of seconds")
     if "replication" in options:
         raise invalid("a replication connection cannot serve a queue")
     ports = options.get("port", "").split(",")
