@@ -1,0 +1,63 @@
+"""A transactional job queue for applications that use SQLAlchemy and PostgreSQL."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "Actor",
+    "AsyncClient",
+    "AsyncJobHandle",
+    "Attempt",
+    "Backoff",
+    "Call",
+    "Client",
+    "ConfigurationError",
+    "DatabaseUnavailable",
+    "InvalidArgument",
+    "Job",
+    "JobContext",
+    "JobFailed",
+    "JobHandle",
+    "JobNotFound",
+    "NoCurrentJob",
+    "PayloadValidationError",
+    "ResultValidationError",
+    "SchemaError",
+    "Snooze",
+    "TaskQError",
+    "Worker",
+    "actor",
+    "current_job",
+]
+
+if TYPE_CHECKING:
+    from taskq_sa.actors import Actor, Call, actor
+    from taskq_sa.client import AsyncClient, AsyncJobHandle, Client, JobHandle
+    from taskq_sa.context import JobContext, Snooze, current_job
+    from taskq_sa.errors import (
+        ConfigurationError,
+        DatabaseUnavailable,
+        InvalidArgument,
+        JobFailed,
+        JobNotFound,
+        NoCurrentJob,
+        PayloadValidationError,
+        ResultValidationError,
+        SchemaError,
+        TaskQError,
+    )
+    from taskq_sa.models import Attempt, Backoff, Job
+    from taskq_sa.worker import Worker
+else:
+
+    def __getattr__(name):
+        # Loaded on first use, so that `taskq --help` does not wait for SQLAlchemy and pydantic.
+        if name in __all__:
+            for home in ("errors", "models", "actors", "context", "client", "worker"):
+                module = vars(importlib.import_module(f"taskq_sa.{home}"))
+                if name in module:
+                    return globals().setdefault(name, module[name])
+        raise AttributeError(f"module 'taskq_sa' has no attribute {name!r}")
+
+    def __dir__():
+        return list(__all__)

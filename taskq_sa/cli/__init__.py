@@ -1,0 +1,30 @@
+"""The `taskq` command. Each subcommand parses, calls and prints, and imports what it needs only when it runs."""
+
+from typing import Any
+
+import click
+
+from taskq_sa._log import printable
+from taskq_sa.cli import demo, enqueue, migrate, worker
+from taskq_sa.errors import TaskQError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TaskQError as error:
+            raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="taskq-sa")
+def main() -> None:
+    """A job queue in PostgreSQL.
+
+    Commands read the database from TASKQ_DATABASE_URL, or else DATABASE_URL.
+    """
+
+
+for _command in (demo.demo, worker.dev, worker.worker, migrate.migrate, enqueue.enqueue):
+    main.add_command(_command)

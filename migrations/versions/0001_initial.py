@@ -1,0 +1,149 @@
+"""The queue's tables."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic.operations import Operations
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB, UUID
+
+revision = "0001"
+down_revision = None
+# The oldest code, by the newest revision that it ships, that can still run on this schema.
+oldest_code = "0001"
+# False for a revision that cannot run in a transaction. Such a one must be safe to run again.
+transactional = True
+
+TIMESTAMP = sa.DateTime(timezone=True)
+NAME = sa.Text(collation="C")
+NOW = "statement_timestamp()"
+# For producers that write SQL: 48 bits of milliseconds, 12 of their fraction, and the tail of a random UUID.
+UUID_V7 = (
+    "(overlay(lpad(to_hex((extract(epoch FROM clock_timestamp()) * 4096000)::bigint), 15, '0')"
+    " PLACING '7' FROM 13 FOR 0) || right(gen_random_uuid()::text, 17))::uuid"
+)
+STATUSES = "{scheduled,pending,blocked,running,succeeded,failed,cancelled,crashed,abandoned}"
+
+# A violation prints the constraint's name, so each says what to do.
+JOB_CHECKS = {
+    "status_must_be_a_known_one": f"status = ANY ('{STATUSES}'::text[])",
+    "set_ready_xid_to_default_when_pending_else_to_null": "(status = 'pending') = (ready_xid IS NOT NULL)",
+    "set_lock_expires_at_when_running": "status <> 'running' OR lock_expires_at IS NOT NULL",
+    "priority_must_be_from_minus_5_to_5": "priority BETWEEN -5 AND 5",
+    "max_attempts_must_be_at_least_1": "max_attempts > 0",
+    "names_must_be_1_to_255_characters": "length(actor) BETWEEN 1 AND 255 AND length(queue) BETWEEN 1 AND 255",
+    "payload_and_metadata_must_be_objects": "jsonb_typeof(payload) = 'object' AND jsonb_typeof(metadata) = 'object'",
+    "scheduled_at_must_be_finite": "scheduled_at BETWEEN '0002-01-01Z' AND '9998-01-01Z'",
+    "set_resolved_to_false_to_get_the_actors_options": "NOT resolved OR num_nulls(queue, priority, max_attempts) = 0",
+}
+
+
+def column(name: str, kind: Any, default: str | None = None, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=sa.text(default) if default else None, **options)
+
+
+def upgrade(op: Operations, schema: str) -> None:
+    # Wide fixed columns come first, so that rows need no padding.
+    op.create_table(
+        "jobs",
+        column("id", UUID, UUID_V7, primary_key=True),
+        column("created_at", TIMESTAMP, NOW),
+        column("scheduled_at", TIMESTAMP, NOW),
+        sa.Column("started_at", TIMESTAMP),
+        sa.Column("finished_at", TIMESTAMP),
+        sa.Column("lock_expires_at", TIMESTAMP),
+        sa.Column("ready_xid", sa.BigInteger, server_default=sa.text("pg_current_xact_id()::text::bigint")),
+        sa.Column("taken_xid", sa.BigInteger),
+        sa.Column("timer_xid", sa.BigInteger),
+        sa.Column("locked_by_worker", UUID),
+        *(column(name, sa.Integer, "0") for name in ("claim_no", "attempt", "failures", "crashes", "deferrals")),
+        sa.Column("max_attempts", sa.Integer),
+        sa.Column("priority", sa.SmallInteger),
+        column("resolved", sa.Boolean, "false"),
+        column("status", NAME, "'pending'"),
+        column("actor", NAME),
+        sa.Column("queue", NAME),
+        column("payload", JSONB, "'{}'"),
+        column("metadata", JSONB, "'{}'"),
+        sa.Column("options", JSONB),
+        sa.Column("result", JSONB),
+        sa.Column("progress", JSONB),
+        sa.Column("error_class", sa.Text),
+        sa.Column("error_message", sa.Text),
+        *(sa.CheckConstraint(condition, name=name) for name, condition in JOB_CHECKS.items()),
+        schema=schema,
+    )
+
+    def index_jobs(name: str, where: str, *keys: str) -> None:
+        op.create_index(name, "jobs", [sa.text(key) for key in keys], schema=schema, postgresql_where=sa.text(where))
+
+    index_jobs(
+        "jobs_claim",
+        "ready_xid IS NOT NULL",
+        "(CASE WHEN resolved THEN queue ELSE '' END)",
+        "(CASE WHEN resolved THEN priority ELSE 6 END)",
+        "(int8send(ready_xid) || uuid_send(id))",
+    )
+    for status, due in (("scheduled", "scheduled_at"), ("running", "lock_expires_at")):
+        index_jobs(f"jobs_{status}_by_time", f"status = '{status}'", due, "id")
+        index_jobs(f"jobs_{status}_by_stamp", f"status = '{status}'", "timer_xid", "id", due)
+
+    op.create_table(
+        "job_attempts",
+        column("job_id", UUID, primary_key=True),
+        column("claim_no", sa.Integer, primary_key=True),
+        column("attempt", sa.Integer),
+        column("outcome", sa.Text),
+        column("started_at", TIMESTAMP),
+        column("finished_at", TIMESTAMP),
+        sa.Column("worker_id", UUID),
+        sa.Column("error_class", sa.Text),
+        sa.Column("error_message", sa.Text),
+        sa.Column("traceback", sa.Text),
+        schema=schema,
+    )
+    op.create_table(
+        "job_events",
+        sa.Column("id", sa.BigInteger, sa.Identity(always=True), primary_key=True),
+        column("job_id", UUID),
+        column("occurred_at", TIMESTAMP, NOW),
+        column("kind", sa.Text),
+        column("detail", JSONB, "'{}'"),
+        schema=schema,
+    )
+    op.create_index("job_events_by_job", "job_events", ["job_id"], schema=schema)
+    op.create_table(
+        "workers",
+        column("id", UUID, primary_key=True),
+        column("hostname", sa.Text),
+        column("pid", sa.Integer),
+        column("queues", ARRAY(sa.Text)),
+        column("actors", JSONB),
+        column("concurrency", sa.Integer),
+        column("started_at", TIMESTAMP, NOW),
+        column("last_seen_at", TIMESTAMP),
+        column("expires_at", TIMESTAMP),
+        schema=schema,
+    )
+    op.create_table(
+        "maintenance_leader",
+        column("singleton", sa.Boolean, "true", primary_key=True),
+        column("worker_id", UUID),
+        column("elected_at", TIMESTAMP),
+        column("expires_at", TIMESTAMP),
+        sa.CheckConstraint("singleton", name="maintenance_leader_has_one_row"),
+        schema=schema,
+    )
+    op.create_table(
+        "epoch",
+        column("singleton", sa.Boolean, "true", primary_key=True),
+        column("token", UUID, "gen_random_uuid()"),
+        column("began_at", TIMESTAMP, NOW),
+        sa.CheckConstraint("singleton", name="epoch_has_one_row"),
+        schema=schema,
+        prefixes=["UNLOGGED"],
+    )
+
+
+def downgrade(op: Operations, schema: str) -> None:
+    for table in ("epoch", "maintenance_leader", "workers", "job_events", "job_attempts", "jobs"):
+        op.drop_table(table, schema=schema)

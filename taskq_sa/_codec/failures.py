@@ -1,0 +1,32 @@
+"""Exceptions as text that can always be stored."""
+
+import traceback
+from typing import NamedTuple
+
+
+class Failure(NamedTuple):
+    error_class: str
+    message: str
+    traceback: str | None = None
+
+
+def describe(error: BaseException) -> Failure:
+    """Never raises, whatever the exception's own methods do."""
+    name = type(error).__name__
+    try:
+        message = str(error)
+    except BaseException:
+        message = f"<the message of this {name} could not be printed>"
+    try:
+        trace = "".join(traceback.format_exception(error, limit=-100))
+    except BaseException:
+        trace = f"{name}: {message}"
+    return Failure(_storable(name, 200), _storable(message, 2_000), _storable(trace, 32_000))
+
+
+def _storable(text: str, longest: int) -> str:
+    if len(text) > longest:
+        # Both ends matter: the first cause is at the top, and the raised error at the bottom.
+        half = longest // 2
+        text = f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
+    return str.replace(text, "\0", "\\x00").encode(errors="backslashreplace").decode()

@@ -1,0 +1,116 @@
+"""Arguments and results, encoded and decoded by their annotations."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, NotRequired
+
+import typing_extensions
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from taskq_sa._codec.storable import Unstorable, for_jsonb, refuse_faults
+
+_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+
+
+class Misfit(Unstorable):
+    """A value does not fit its annotation. `names_only`: nothing is wrong but a missing or unknown name."""
+
+    def __init__(self, field: str, error: ValidationError) -> None:
+        faults = error.errors(include_url=False, include_input=False)
+        plain = {"missing": "is missing", "extra_forbidden": "is not expected"}
+        lines = [
+            ".".join([field, *(str(part)[:40] for part in fault["loc"])])
+            + (f" {plain[fault['type']]}" if fault["type"] in plain else f": {fault['msg']}")
+            for fault in faults[:5]
+        ]
+        super().__init__("; ".join(lines) + (f"; and {len(faults) - 5} more" if len(faults) > 5 else ""))
+        self.names_only = all(fault["type"] in plain for fault in faults)
+
+
+class Codec:
+    """Stores values of one type, and refuses any that would not come back equal."""
+
+    def __init__(self, field: str, annotation: Any, *, naive_ok: bool = False) -> None:
+        # pydantic takes no config for a bare model, dataclass or TypedDict, but does for an alias of one.
+        make_alias: Any = typing_extensions.TypeAliasType
+        adapter: TypeAdapter[Any] = TypeAdapter(make_alias("Stored", annotation), config=_CONFIG)
+        adapter.rebuild(raise_errors=True)
+        self._field = field
+        self._validator, self._serializer = adapter.validator, adapter.serializer
+        self._naive_ok = naive_ok or "'tz_constraint': 'naive'" in repr(adapter.core_schema)
+        self.takes_none = annotation in (Any, type(None))
+
+    def encode(self, value: Any) -> str:
+        try:
+            checked = self._validator.validate_python(value, by_name=True)
+            text = self._serializer.to_json(checked, by_alias=False, round_trip=True, warnings=False).decode()
+            back = self._validator.validate_json(text, by_name=True)
+            if back == value or (back == checked and self._is_exactly_typed(value)):
+                return for_jsonb(self._field, text, value, naive_ok=self._naive_ok)
+            refusal = Unstorable(_difference(self._field, value, back))
+        except ValidationError as error:
+            refusal = Misfit(self._field, error)
+        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+            refusal = Unstorable(f"{self._unserializable(value)} cannot be stored as JSON: {error}")
+        refuse_faults(self._field, value, naive_ok=self._naive_ok)  # These causes have plainer messages.
+        raise refusal
+
+    def decode(self, text: str) -> Any:
+        try:
+            return self._validator.validate_json(text, by_name=True)
+        except ValidationError as error:
+            raise Misfit(self._field, error) from None
+
+    def _is_exactly_typed(self, value: Any) -> bool:
+        """Tells a value that the user's own validator tidied from one that pydantic had to convert."""
+        try:
+            self._validator.validate_python(value, strict=True, by_name=True)
+        except ValidationError:
+            return False
+        return True
+
+    def _unserializable(self, value: Any) -> str:
+        for key in value if isinstance(value, dict) else ():
+            try:
+                self._serializer.to_json({key: value[key]}, warnings=False)
+            except ValueError:
+                return f"{self._field}.{str(key)[:40]}"
+        return self._field
+
+
+def _difference(path: str, value: Any, back: Any) -> str:
+    if isinstance(value, dict) and isinstance(back, dict) and value.keys() == back.keys():
+        pairs = [(key, value[key], back[key]) for key in value]
+    elif isinstance(value, list) and isinstance(back, list) and len(value) == len(back):
+        pairs = list(zip(range(len(value)), value, back, strict=True))
+    else:
+        pairs = []
+    for key, given, stored in pairs:
+        if given != stored:
+            return _difference(f"{path}.{str(key)[:40]}", given, stored)
+    if type(value) is type(back):
+        return f"{path} would not come back equal from JSON"
+    return (
+        f"{path} has type {type(value).__name__} but would come back from JSON as {type(back).__name__}; "
+        "pass the annotated type, or annotate this one"
+    )
+
+
+def codecs_for(function: Callable[..., Any], signature: inspect.Signature) -> tuple[Codec, Codec]:
+    """The codecs of a function's arguments, as one object, and of its result."""
+    hints = typing.get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    rest: dict[str, Any] = {"closed": True}
+    for name, parameter in signature.parameters.items():
+        annotation = hints.get(name, Any)
+        if parameter.kind is parameter.VAR_KEYWORD:
+            rest = {"extra_items": annotation}
+            continue
+        if parameter.default is None:
+            annotation = typing.Optional[annotation]  # noqa: UP045 - not every annotation supports `|`
+        fields[name] = annotation if parameter.default is parameter.empty else NotRequired[annotation]
+    make_typed_dict: Any = typing_extensions.TypedDict
+    arguments = with_config(_CONFIG)(make_typed_dict("Arguments", fields, **rest))
+    # A job that has done its work should not fail over a time zone.
+    return Codec("payload", arguments), Codec("result", hints.get("return", Any), naive_ok=True)

@@ -1,0 +1,173 @@
+"""Claiming jobs from the ranges that a `ClaimCursor` keeps."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import BYTEA
+
+from taskq_sa._core.sql import (
+    NOW,
+    STAMP,
+    Expression,
+    Row,
+    Select,
+    among,
+    array,
+    const,
+    interval,
+    key_bytes,
+    param,
+    unlocked,
+    values,
+)
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.claim_cursor import INTAKE, Head, Lane, Range
+from taskq_sa._policy.stamps import key_of, split_key
+
+
+class Claimant(NamedTuple):
+    worker_id: UUID
+    actors: list[str]
+    lease: float
+
+
+class Claimed(NamedTuple):
+    id: str
+    priority: int
+    claim_no: int
+    attempt: int
+    max_attempts: int
+    actor: str
+    queue: str
+    payload: str
+    metadata: str
+    options: str | None
+
+
+def claim(
+    conn: sa.Connection, t: Tables, who: Claimant, ranges: Sequence[Range], limit: int
+) -> tuple[list[Claimed], list[Head]]:
+    """Claim up to `limit` jobs, and report the head of each range that was read. A limit of 0 reads every head."""
+    given = values(worker=who.worker_id, lease=who.lease)
+    rows, heads = run_scan(conn, _claim(t), who.actors, ranges, limit, given)
+    claimed = [tuple.__new__(Claimed, row[:-2]) for row in rows]
+    claimed.sort(key=lambda job: (-job.priority, job.id))
+    return claimed, heads
+
+
+def restamp_future(conn: sa.Connection, t: Tables, lanes: Collection[Lane], xmax: int, limit: int) -> int:
+    """Adopt pending jobs whose stamps this server has not reached: they were restored from another one."""
+    ranges = [Range(lane, key_of(xmax), key_of(2**63 - 1)) for lane in lanes]
+    return conn.execute(_restamp_future(t), _range_values(ranges) | values(limit=limit)).rowcount
+
+
+class Scan:
+    """The first rows of some ranges, locked, and the head of each range that had to be read for them."""
+
+    def __init__(self, t: Tables, *, intake: bool) -> None:
+        job, limit = t.jobs.c, param("limit", sa.Integer)
+        ranges = _ranges()
+        known = job.actor == sa.any_(array("actors", sa.Text))
+
+        # A head is the first visible row of a range, locked or not. The CTE is evaluated on demand, so ranges
+        # after the one that fills the batch are neither read nor reported.
+        head = _rows_in(t, ranges, ranges.c.low, t.claim_key.label("key")).where(known).limit(const(1)).lateral("head")
+        heads = sa.select(ranges, head.c.key).outerjoin_from(ranges, head, sa.true()).cte("heads")
+        rows = _rows_in(t, heads, heads.c.key, job.ctid.label("tid")).where(known)
+        locked = unlocked(rows).limit(limit).lateral("locked")
+        is_intake = heads.c.priority == const(INTAKE[0])
+        picked = (
+            sa.select(heads.c.n, locked.c.tid)
+            .join_from(heads, locked, sa.true())
+            .where(heads.c.key.is_not(None), is_intake if intake else ~is_intake)
+            .limit(limit)
+            .cte("picked")
+        )
+        self.picked: Expression = among(job.ctid, sa.select(picked.c.tid))
+        self._heads = heads
+        self._reached = sa.select(func.max(picked.c.n)).having(func.count() == limit).scalar_subquery()
+
+    def statement(self, rows: sa.CTE) -> sa.Executable:
+        """The given rows, whose first column is the id as text, and then the heads."""
+        return sa.union_all(
+            sa.select(rows, sa.null().cast(sa.BigInteger).label("n"), sa.null().cast(BYTEA).label("head")),
+            sa.select(*(sa.null() for _ in rows.c), self._heads.c.n, self._heads.c.key).limit(self._reached),
+        )
+
+
+def run_scan(
+    conn: sa.Connection,
+    statement: sa.Executable,
+    actors: list[str],
+    ranges: Sequence[Range],
+    limit: int,
+    given: dict[str, object],
+) -> tuple[list[Row], list[Head]]:
+    result = conn.execute(statement, given | _range_values(ranges) | values(actors=actors, limit=limit)).all()
+    rows = [row for row in result if row[0] is not None]
+    taken = {row[0] for row in rows}
+    heads = []
+    for *_, n, found in (row for row in result if row[0] is None):
+        key = None if found is None else int.from_bytes(found, "big")
+        heads.append(Head(ranges[n - 1], key, key is not None and str(UUID(int=split_key(key)[1])) in taken))
+    return rows, heads
+
+
+def _ranges() -> sa.TableValuedAlias:
+    columns = {"priority": sa.Integer, "queue": sa.Text, "low": BYTEA, "high": BYTEA}
+    arrays = func.unnest(*(array(f"range_{name}", item) for name, item in columns.items()))
+    return arrays.table_valued(*columns, with_ordinality="n").render_derived("ranges")
+
+
+def _range_values(ranges: Sequence[Range]) -> dict[str, object]:
+    return values(
+        range_priority=[r.lane[0] for r in ranges],
+        range_queue=[r.lane[1] for r in ranges],
+        range_low=[key_bytes(r.low) for r in ranges],
+        range_high=[key_bytes(r.high) for r in ranges],
+    )
+
+
+def _rows_in(t: Tables, ranges: sa.FromClause, low: Expression, column: Expression) -> Select:
+    # The stamp stands for `status = 'pending'`, which would offer the planner other indexes.
+    lane = t.jobs.c.ready_xid.is_not(None), t.lane_queue == ranges.c.queue, t.lane_priority == ranges.c.priority
+    inside = t.claim_key >= low, t.claim_key < ranges.c.high
+    return sa.select(column).where(*lane, *inside).order_by(t.claim_key).correlate(ranges)
+
+
+@cache
+def _claim(t: Tables) -> sa.Executable:
+    job, scan = t.jobs.c, Scan(t, intake=False)
+    start = (
+        sa.update(t.jobs)
+        .where(scan.picked)
+        .values(
+            status=const("running"),
+            ready_xid=sa.null(),
+            taken_xid=job.ready_xid,
+            timer_xid=sa.select(STAMP).scalar_subquery(),
+            claim_no=job.claim_no + const(1),
+            attempt=job.attempt + const(1),
+            started_at=NOW,
+            locked_by_worker=param("worker", sa.Uuid),
+            lock_expires_at=NOW + interval(param("lease", sa.Double)),
+        )
+    )
+    as_text = {"id", "payload", "metadata", "options"}
+    columns = (job[name].cast(sa.Text).label(name) if name in as_text else job[name] for name in Claimed._fields)
+    return scan.statement(start.returning(*columns).cte("claimed"))
+
+
+@cache
+def _restamp_future(t: Tables) -> sa.Update:
+    ranges, limit = _ranges(), param("limit", sa.Integer)
+    # A row that this statement can see, though its stamp is past this statement's own snapshot.
+    xmax = func.pg_snapshot_xmax(func.pg_current_snapshot()).cast(sa.Text).cast(sa.BigInteger)
+    rows = _rows_in(t, ranges, ranges.c.low, t.jobs.c.ctid.label("tid")).where(t.jobs.c.ready_xid >= xmax)
+    future = unlocked(rows).limit(limit).lateral("future")
+    picked = sa.select(future.c.tid).join_from(ranges, future, sa.true()).limit(limit)
+    return sa.update(t.jobs).where(among(t.jobs.c.ctid, picked)).values(ready_xid=STAMP)

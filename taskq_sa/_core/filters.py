@@ -1,0 +1,49 @@
+"""Which jobs a listing, a count or a bulk action is about."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import JSONB
+
+from taskq_sa import _checks
+from taskq_sa._codec.storable import Unstorable, encode_plain
+from taskq_sa._core.sql import Expression
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.options import DEFAULTS
+from taskq_sa.errors import InvalidArgument
+from taskq_sa.models import STATUSES
+
+
+class JobFilter(TypedDict, total=False):
+    status: str | Collection[str] | None
+    actor: str | Collection[str] | None
+    queue: str | Collection[str] | None
+    error_class: str | Collection[str] | None
+    metadata: Mapping[str, Any] | None
+
+
+def conditions(t: Tables, given: Mapping[str, Any]) -> list[Expression]:
+    """Checks the filter, so call it before any SQL."""
+    for unknown in given.keys() - JobFilter.__optional_keys__:
+        raise InvalidArgument(f"unknown filter {unknown!r}; use {', '.join(sorted(JobFilter.__optional_keys__))}")
+    return [_condition(t, field, value) for field, value in given.items() if value is not None]
+
+
+def _condition(t: Tables, field: str, value: Any) -> Expression:
+    job = t.jobs.c
+    if field == "metadata":
+        if not isinstance(value, Mapping):
+            raise InvalidArgument(f"metadata must be a dict, not {type(value).__name__}")
+        try:
+            return job.metadata.contains(sa.literal(encode_plain(field, dict(value)), sa.Text).cast(JSONB))
+        except Unstorable as error:
+            raise InvalidArgument(str(error)) from None
+    names = _checks.names(field, value)
+    if field == "status":
+        names = tuple(name.lower() for name in names)
+        for unknown in set(names).difference(STATUSES):
+            raise InvalidArgument(f"unknown status {unknown!r}; use {', '.join(STATUSES)}")
+    column = func.coalesce(job.queue, DEFAULTS["queue"]) if field == "queue" else job[field]
+    return column.in_(names)

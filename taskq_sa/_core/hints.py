@@ -1,0 +1,22 @@
+"""Wake-ups. The channel is the schema's name and the payload a queue's, or empty for all queues."""
+
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from taskq_sa._core.sql import array, param, values
+from taskq_sa._core.tables import Tables
+
+ALL_QUEUES = ""
+
+_NOTIFY = sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("queues", sa.Text))))
+
+
+def notify(conn: sa.Connection, t: Tables, queues: Iterable[str]) -> None:
+    conn.execute(_NOTIFY, values(channel=t.schema, queues=list(queues))).all()
+
+
+def listen(conn: sa.Connection, t: Tables) -> None:
+    quoted = '"' + t.schema.replace('"', '""') + '"'
+    conn.exec_driver_sql(f"LISTEN {quoted}", execution_options={"no_parameters": True})

@@ -1,0 +1,100 @@
+"""Reading jobs."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from taskq_sa._core import timers
+from taskq_sa._core.sql import NOW, Expression, Row, Select, const, interval, param, values
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.options import DEFAULTS
+from taskq_sa.errors import JobNotFound
+from taskq_sa.models import Attempt, Job
+
+_JSON = ("payload", "result", "metadata", "progress")
+_DEFAULTED = ("queue", "priority", "max_attempts")  # Null until a worker has filled in the actor's options.
+
+
+def get(conn: sa.Connection, t: Tables, job_id: UUID) -> Job:
+    return _job(_one(conn, _get(t), job_id))
+
+
+def result(conn: sa.Connection, t: Tables, job_id: UUID) -> tuple[str, str]:
+    """The job's status, and its result as JSON."""
+    status, text = _one(conn, _result(t), job_id)
+    return status, text or "null"
+
+
+def jobs(
+    conn: sa.Connection, t: Tables, conditions: Sequence[Expression], before: UUID | None, limit: int
+) -> list[Job]:
+    """Newest first."""
+    query = _columns(t).where(*conditions).order_by(t.jobs.c.id.desc()).limit(limit)
+    return [_job(row) for row in conn.execute(query if before is None else query.where(t.jobs.c.id < before))]
+
+
+def count(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> int:
+    return conn.execute(sa.select(func.count()).select_from(t.jobs).where(*conditions)).scalar_one()
+
+
+def attempts(conn: sa.Connection, t: Tables, job_id: UUID) -> list[Attempt]:
+    job = get(conn, t, job_id)
+    columns = (t.attempts.c[field.name] for field in dataclasses.fields(Attempt))
+    rows = conn.execute(sa.select(*columns).where(t.attempts.c.job_id == job_id).order_by(t.attempts.c.claim_no))
+    history = [Attempt(**_plain(row)) for row in rows]
+    if job.status == "succeeded" and not history and job.started_at and job.finished_at:
+        # A first try that succeeds writes only the job's own row.
+        return [Attempt(attempt=1, outcome="succeeded", started_at=job.started_at, finished_at=job.finished_at)]
+    return history
+
+
+def work_is_coming(conn: sa.Connection, t: Tables, actors: list[str], queues: list[str], within: float) -> bool:
+    """Whether a sweep is about to make a job of these actors and queues pending."""
+    job = t.jobs.c
+    ours = job.actor.in_(actors), job.queue.in_(queues) | ~job.resolved
+    for timer, margin in ((timers.DELAY, within), (timers.LEASE, 0.0)):
+        due = job.status == const(timer.status), job[timer.column] <= NOW + interval(sa.literal(margin, sa.Double))
+        if conn.scalar(sa.select(job.id).where(*due, *ours).order_by(job[timer.column].desc()).limit(1)):
+            return True
+    return False
+
+
+def _one(conn: sa.Connection, statement: Select, job_id: UUID) -> Row:
+    row = conn.execute(statement, values(id=job_id)).first()
+    if row is None:
+        raise JobNotFound(f"no job has the id {job_id}; one that is enqueued in a transaction exists once it commits")
+    return row
+
+
+def _plain(row: Row) -> dict[str, Any]:
+    # asyncpg has a UUID class of its own.
+    return {name: UUID(int=value.int) if isinstance(value, UUID) else value for name, value in row._asdict().items()}
+
+
+def _job(row: Row) -> Job:
+    fields = _plain(row)
+    fields.update({name: json.loads(fields[name]) for name in _JSON if fields[name] is not None})
+    fields.update({name: DEFAULTS[name] for name in _DEFAULTED if fields[name] is None})
+    return Job(**fields)
+
+
+@cache
+def _columns(t: Tables) -> Select:
+    columns = (t.jobs.c[field.name] for field in dataclasses.fields(Job))
+    return sa.select(*(c.cast(sa.Text).label(c.name) if c.name in _JSON else c for c in columns))
+
+
+@cache
+def _get(t: Tables) -> Select:
+    return _columns(t).where(t.jobs.c.id == param("id", sa.Uuid))
+
+
+@cache
+def _result(t: Tables) -> Select:
+    return sa.select(t.jobs.c.status, t.jobs.c.result.cast(sa.Text)).where(t.jobs.c.id == param("id", sa.Uuid))

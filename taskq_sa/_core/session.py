@@ -1,0 +1,47 @@
+"""Transaction control and settings on the autocommit connections that we own."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from taskq_sa._core.sql import array, param, values
+
+# A plan that was cached on a tiny table would otherwise be a sequential scan of a large one.
+PLANNER = {
+    **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off"),
+    **dict.fromkeys(("enable_hashjoin", "enable_mergejoin"), "off"),
+    "max_parallel_workers_per_gather": "0",
+    "plan_cache_mode": "force_generic_plan",
+}
+
+_given = func.unnest(array("names", sa.Text), array("settings", sa.Text)).table_valued("name", "value").render_derived()
+_CONFIGURE = sa.select(func.set_config(_given.c.name, _given.c.value, param("local", sa.Boolean)))
+_BACKEND_PID = sa.select(func.pg_backend_pid())
+
+
+def configure(conn: sa.Connection, settings: Mapping[str, str], *, local: bool) -> None:
+    conn.execute(_CONFIGURE, values(names=list(settings), settings=list(settings.values()), local=local)).all()
+
+
+def backend_pid(conn: sa.Connection) -> int:
+    return int(conn.execute(_BACKEND_PID).scalar_one())
+
+
+def is_autocommit(conn: sa.Connection) -> bool:
+    return bool(getattr(conn.connection.dbapi_connection, "autocommit", False))
+
+
+@contextmanager
+def transaction(conn: sa.Connection) -> Iterator[None]:
+    """One transaction on a connection that is in autocommit mode."""
+    try:
+        conn.exec_driver_sql("BEGIN ISOLATION LEVEL READ COMMITTED")
+        yield
+    except BaseException:
+        if not conn.invalidated:
+            with suppress(sa.exc.SQLAlchemyError, OSError):  # The first error is the one to report.
+                conn.exec_driver_sql("ROLLBACK")
+        raise
+    conn.exec_driver_sql("COMMIT")

@@ -1,0 +1,27 @@
+"""Reading which transactions have ended."""
+
+from functools import cache
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import insert
+
+from taskq_sa._core.sql import NOW, Select
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.stamps import Snapshot
+
+
+def read(conn: sa.Connection, t: Tables) -> Snapshot:
+    text, epoch, now = conn.execute(_read(t)).one()
+    if epoch is None:
+        conn.execute(insert(t.epoch).values(singleton=True).on_conflict_do_nothing())
+        return read(conn, t)
+    _, xmax, running = text.split(":")
+    return Snapshot(int(xmax), frozenset(map(int, running.split(",") if running else ())), epoch, now)
+
+
+@cache
+def _read(t: Tables) -> Select:
+    # A restore keeps the token, but gives its table a new oid.
+    epoch = sa.select(func.concat(t.epoch.c.token, t.epoch.c.tableoid)).where(t.epoch.c.singleton).scalar_subquery()
+    return sa.select(func.pg_current_snapshot().cast(sa.Text), epoch, NOW)

@@ -1,0 +1,130 @@
+"""The tables as the statements see them. `migrations/` creates them, and a test keeps the two equal."""
+
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB, UUID
+
+from taskq_sa._core.sql import TIMESTAMP, among, const, key, unlocked
+from taskq_sa._policy.claim_cursor import INTAKE
+
+NAME = sa.Text(collation="C")
+
+
+def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, **options)
+
+
+class Tables:
+    """One schema's tables. They name their schema, so that a host's `schema_translate_map` leaves them alone."""
+
+    def __init__(self, schema: str) -> None:
+        self.schema = schema
+        self.metadata = metadata = sa.MetaData(schema=schema)
+        self.version = sa.Table(
+            "taskq_version", metadata, _required("revision", sa.Text), _required("oldest_code", sa.Text)
+        )
+        self.jobs = sa.Table(
+            "jobs",
+            metadata,
+            _required("id", UUID, primary_key=True),
+            _required("created_at", TIMESTAMP),
+            _required("scheduled_at", TIMESTAMP),
+            sa.Column("started_at", TIMESTAMP),
+            sa.Column("finished_at", TIMESTAMP),
+            sa.Column("lock_expires_at", TIMESTAMP),
+            sa.Column("ready_xid", sa.BigInteger),  # The transaction that made it pending.
+            sa.Column("taken_xid", sa.BigInteger),  # What `ready_xid` was at its last claim; see `landmarks`.
+            sa.Column("timer_xid", sa.BigInteger),  # The transaction that set its due time or its lease.
+            sa.Column("locked_by_worker", UUID),
+            _required("claim_no", sa.Integer),
+            _required("attempt", sa.Integer),
+            _required("failures", sa.Integer),
+            _required("crashes", sa.Integer),
+            _required("deferrals", sa.Integer),
+            sa.Column("max_attempts", sa.Integer),
+            sa.Column("priority", sa.SmallInteger),
+            _required("resolved", sa.Boolean),  # False until the actor's options have been filled in.
+            _required("status", NAME),
+            _required("actor", NAME),
+            sa.Column("queue", NAME),
+            _required("payload", JSONB),
+            _required("metadata", JSONB),
+            sa.Column("options", JSONB),
+            sa.Column("result", JSONB),
+            sa.Column("progress", JSONB),
+            sa.Column("error_class", sa.Text),
+            sa.Column("error_message", sa.Text),
+            sa.Column("ctid", system=True),
+            sa.Column("xmin", system=True),
+        )
+        self.attempts = sa.Table(
+            "job_attempts",
+            metadata,
+            _required("job_id", UUID, primary_key=True),
+            _required("claim_no", sa.Integer, primary_key=True),
+            _required("attempt", sa.Integer),
+            _required("outcome", sa.Text),
+            _required("started_at", TIMESTAMP),
+            _required("finished_at", TIMESTAMP),
+            sa.Column("worker_id", UUID),
+            sa.Column("error_class", sa.Text),
+            sa.Column("error_message", sa.Text),
+            sa.Column("traceback", sa.Text),
+        )
+        self.events = sa.Table(
+            "job_events",
+            metadata,
+            _required("id", sa.BigInteger, primary_key=True),
+            _required("job_id", UUID),
+            _required("occurred_at", TIMESTAMP),
+            _required("kind", sa.Text),
+            _required("detail", JSONB),
+        )
+        self.workers = sa.Table(
+            "workers",
+            metadata,
+            _required("id", UUID, primary_key=True),
+            _required("hostname", sa.Text),
+            _required("pid", sa.Integer),
+            _required("queues", ARRAY(sa.Text)),
+            _required("actors", JSONB),  # Each actor's name, and the module that defines it.
+            _required("concurrency", sa.Integer),
+            _required("started_at", TIMESTAMP),
+            _required("last_seen_at", TIMESTAMP),
+            _required("expires_at", TIMESTAMP),
+        )
+        self.leader = sa.Table(
+            "maintenance_leader",
+            metadata,
+            _required("singleton", sa.Boolean, primary_key=True),
+            _required("worker_id", UUID),
+            _required("elected_at", TIMESTAMP),
+            _required("expires_at", TIMESTAMP),
+        )
+        # Unlogged, so emptied by a crash or a failover: the events after which transaction ids can be reused.
+        self.epoch = sa.Table(
+            "epoch",
+            metadata,
+            _required("singleton", sa.Boolean, primary_key=True),
+            _required("token", UUID),
+            _required("began_at", TIMESTAMP),
+            sa.Column("tableoid", system=True),
+        )
+
+        # The columns of the claim index.
+        job = self.jobs.c
+        self.lane_queue = sa.case((job.resolved, job.queue), else_=const(INTAKE[1]))
+        self.lane_priority = sa.case((job.resolved, job.priority), else_=const(INTAKE[0]))
+        self.claim_key = key(job.ready_xid, job.id)
+
+    def update_unlocked(self, *conditions: sa.ColumnElement[bool]) -> sa.Update:
+        """An update of the matching jobs that passes over any that somebody has locked."""
+        ctid = self.jobs.c.ctid
+        return sa.update(self.jobs).where(among(ctid, unlocked(sa.select(ctid).where(*conditions))))
+
+
+@cache
+def tables(schema: str) -> Tables:
+    return Tables(schema)

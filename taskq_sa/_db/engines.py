@@ -1,0 +1,58 @@
+"""Engines from a URL or from the caller's own."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from taskq_sa._db import url as urls
+from taskq_sa.errors import ConfigurationError
+from taskq_sa.settings import Settings, database_url
+
+Source = str | sa.URL | sa.Engine | AsyncEngine
+
+T = TypeVar("T")
+
+
+def engine_for(source: Source | None, settings: Settings, *, asynchronous: bool) -> sa.Engine:
+    """The caller's engine, or a new one in autocommit mode. Opens nothing."""
+    if isinstance(source, AsyncEngine):
+        source = source.sync_engine
+    if isinstance(source, sa.Engine):
+        if source.name != "postgresql" or source.driver not in ("psycopg", "psycopg2", "asyncpg"):
+            raise ConfigurationError(
+                f"taskq_sa needs PostgreSQL through psycopg or asyncpg, not {source.name}+{source.driver}"
+            )
+        return source
+    if not isinstance(source, str | sa.URL | None):
+        raise ConfigurationError(
+            f"the database must be a URL or an engine, not a {type(source).__name__}; a session goes in tx="
+        )
+    target = urls.parse(
+        database_url() if source is None else source, asynchronous=asynchronous, pgbouncer=settings.pgbouncer
+    )
+    options = {"connect_args": target.connect_args, "isolation_level": "AUTOCOMMIT", "hide_parameters": True}
+    if asynchronous:
+        return create_async_engine(target.url, **options).sync_engine
+    return sa.create_engine(target.url, **options)
+
+
+def with_own_pool(engine: sa.Engine) -> sa.Engine:
+    """An engine that connects as the given one does, with its TLS and its hooks, but shares no connection."""
+    return sa.Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True)
+
+
+def run_in_this_thread(engine: sa.Engine, function: Callable[[], T]) -> T:
+    """Call code that uses the engine from a thread of ours, which gets its own loop if the driver needs one."""
+    return asyncio.run(greenlet_spawn(function)) if engine.dialect.is_async else function()
+
+
+def sleep(asynchronous: bool, seconds: float) -> None:
+    if asynchronous:
+        await_only(asyncio.sleep(seconds))
+    else:
+        time.sleep(seconds)

@@ -1,0 +1,77 @@
+"""Telling an outage from a mistake, and retrying through the first."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import sqlalchemy as sa
+import tenacity
+
+from taskq_sa._db import engines
+from taskq_sa.errors import DatabaseUnavailable, TaskQError
+
+T = TypeVar("T")
+
+# Shutting down or starting, too many connections, a former primary, and two idle timeouts.
+_LOST = ("08", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
+_CONFLICT = ("40001", "40P01")
+_REFUSED = ("28", "3D000")
+# psycopg gives no SQLSTATE for a failed connection.
+_REFUSED_TEXT = re.compile(r"password|authentication|does not exist|pg_hba|certificate|not permitted to log in")
+
+
+def sqlstate(error: BaseException) -> str:
+    original = getattr(error, "orig", error)
+    return str(getattr(original, "sqlstate", None) or getattr(original, "pgcode", None) or "")
+
+
+def is_disconnect(error: BaseException) -> bool:
+    """The connection is of no more use, or none could be made."""
+    if isinstance(error, TaskQError):
+        return isinstance(error, DatabaseUnavailable)
+    if isinstance(error, OSError) or getattr(error, "connection_invalidated", False):
+        return True
+    if state := sqlstate(error):
+        return state.startswith(_LOST + _REFUSED)
+    # asyncpg's own errors pass through SQLAlchemy while it connects.
+    return isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError) or _is_from_asyncpg(error)
+
+
+def is_transient(error: BaseException) -> bool:
+    state = sqlstate(error)
+    refused = state.startswith(_REFUSED) if state else _REFUSED_TEXT.search(describe(error))
+    return state in _CONFLICT or (is_disconnect(error) and not refused)
+
+
+def describe(error: BaseException) -> str:
+    """The driver's own first line: SQLAlchemy's text would add the statement and its parameters."""
+    original = getattr(error, "orig", None) or error
+    line = re.sub(r"^<class '[\w.]+'>: ", "", str(original).strip().partition("\n")[0])
+    return line or type(original).__name__
+
+
+def with_retries(engine: sa.Engine, patience: float, function: Callable[[], T]) -> T:
+    """Call `function`, and again through transient faults for `patience` seconds."""
+    try:
+        try:
+            return function()  # Apart from tenacity, whose bookkeeping costs as much as a fast statement.
+        except Exception as error:
+            if not is_transient(error):
+                raise
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_transient),
+            stop=tenacity.stop_after_delay(patience),
+            wait=tenacity.wait_random_exponential(0.05, max=0.5),
+            sleep=partial(engines.sleep, engine.dialect.is_async),
+            reraise=True,
+        )(function)
+    except Exception as error:
+        if is_disconnect(error) and not isinstance(error, DatabaseUnavailable):
+            # Unchained: a driver's frames hold the password, and error trackers print local variables.
+            raise DatabaseUnavailable(f"cannot use the database: {describe(error)}") from None
+        raise
+
+
+def _is_from_asyncpg(error: BaseException) -> bool:
+    return type(error).__module__.startswith("asyncpg.")

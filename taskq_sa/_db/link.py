@@ -1,0 +1,138 @@
+"""One connection that we hold for one purpose, and replace when it breaks."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.util import greenlet_spawn
+
+from taskq_sa._core import session
+from taskq_sa._db import engines, faults
+from taskq_sa._db.deadline import Deadline
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Operation = Callable[Concatenate[sa.Connection, P], T]
+
+
+class Link:
+    """Not thread-safe. Every call has a deadline; a failed one is the caller's to repeat."""
+
+    def __init__(self, engine: sa.Engine, timeout: float, *, idle_timeout: float | None = None) -> None:
+        self.engine = engines.with_own_pool(engine)
+        self._timeout = timeout
+        self._settings = {
+            **session.PLANNER,
+            # The server gives up first, which spares the connection.
+            "statement_timeout": _milliseconds(timeout),
+            # A process that stalls inside a transaction must not keep its row locks.
+            "idle_in_transaction_session_timeout": _milliseconds(idle_timeout or timeout),
+            "default_transaction_isolation": "read committed",
+        }
+        self._conn: sa.Connection | None = None
+        self._deadline = Deadline(timeout)
+        self.pooled = False
+        # First, so that the deadline also covers the statements that set a connection up.
+        sa.event.listen(self.engine.pool, "connect", self._on_connect, insert=True)
+
+    @property
+    def is_open(self) -> bool:
+        return self._conn is not None
+
+    @property
+    def driver_connection(self) -> Any:
+        assert self._conn is not None
+        return self._conn.connection.driver_connection
+
+    def run(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Each statement commits by itself, unless a pooler makes a transaction necessary."""
+        return self._call(False, operation, *args, **kwargs)
+
+    def transact(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._call(True, operation, *args, **kwargs)
+
+    def close(self) -> None:
+        conn, self._conn = self._conn, None
+        if conn is None:
+            return
+        with suppress(Exception), Deadline(1.0) as deadline:
+            with suppress(Exception):
+                deadline.watch(conn.connection.driver_connection)
+            conn.invalidate()  # Closes it, where close() would return it to the pool.
+        with suppress(Exception):
+            conn.close()
+
+    def _call(self, atomic: bool, operation: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        self._deadline = Deadline(self._timeout + min(1.0, self._timeout / 4))
+        try:
+            with self._deadline:
+                conn = self._conn or self._open()
+                self._deadline.watch(self.driver_connection)
+                if not (atomic or self.pooled):
+                    return operation(conn, *args, **kwargs)
+                with session.transaction(conn):
+                    if self.pooled:
+                        session.configure(conn, self._settings, local=True)
+                    return operation(conn, *args, **kwargs)
+        except BaseException as error:
+            if (
+                faults.is_disconnect(error)
+                or not isinstance(error, Exception)
+                or (self._conn and self._conn.invalidated)
+            ):
+                self.close()
+            raise
+        finally:
+            if self._deadline.passed:
+                self.close()
+
+    def _open(self) -> sa.Connection:
+        conn = self._conn = self.engine.connect()
+        try:
+            conn.execution_options(isolation_level="AUTOCOMMIT")
+            # A pooler makes up the process id that it announces. Settings would leak to its other clients.
+            driver = self.driver_connection
+            announced = driver.info.backend_pid if hasattr(driver, "info") else driver.get_server_pid()
+            self.pooled = announced != session.backend_pid(conn)
+            if not self.pooled:
+                session.configure(conn, self._settings, local=False)
+        except BaseException:
+            self.close()
+            raise
+        return conn
+
+    def _on_connect(self, dbapi_connection: Any, _: object) -> None:
+        self._deadline.watch(self.engine.dialect.get_driver_connection(dbapi_connection))
+
+
+class LoopLink:
+    """A `Link` for an event loop: an async driver runs on the loop, a sync one in a thread."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._turn = asyncio.Lock()
+        self._thread = None if link.engine.dialect.is_async else ThreadPoolExecutor(1, "taskq-link")
+
+    @property
+    def is_busy(self) -> bool:
+        return self._turn.locked()
+
+    async def call(self, function: Callable[Concatenate[Link, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async with self._turn:
+            call = partial(function, self.link, *args, **kwargs)
+            if self._thread is None:
+                return await greenlet_spawn(call)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, call)
+
+    async def close(self) -> None:
+        await self.call(Link.close)
+        if self._thread:
+            self._thread.shutdown(wait=False)
+
+
+def _milliseconds(seconds: float) -> str:
+    return str(max(1, round(seconds * 1000)))

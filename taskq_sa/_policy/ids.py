@@ -1,0 +1,33 @@
+"""UUIDv7 ids that rise within a millisecond, so that a bulk insert is claimed in the order it was written."""
+
+import os
+import threading
+import time
+
+_COUNTER_BITS = 42
+
+_lock = threading.Lock()
+_last = 0  # The millisecond, followed by the counter.
+
+
+def new_ids(count: int) -> list[str]:
+    """Ids as 32 hex digits. The last 32 bits of each are random."""
+    global _last
+    noise = os.urandom(4 * count + 5).hex()
+    # The counter starts in the lower part of its range; if it overflows, it borrows the next millisecond.
+    fresh = time.time_ns() // 1_000_000 << _COUNTER_BITS | int(noise[-10:], 16)
+    with _lock:
+        first = max(fresh, _last + 1)
+        _last = first + count - 1
+    return [
+        f"{n >> 42:012x}7{n >> 30 & 0xFFF:03x}{n & 0x3FFFFFFF | 0x80000000:x}{noise[at : at + 8]}"
+        for n, at in zip(range(first, first + count), range(0, 8 * count, 8), strict=True)
+    ]
+
+
+def _after_fork() -> None:
+    global _lock, _last
+    _lock, _last = threading.Lock(), 0
+
+
+os.register_at_fork(after_in_child=_after_fork)

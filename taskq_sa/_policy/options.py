@@ -1,0 +1,107 @@
+"""The options of actors and of single jobs: their types, their checks and which one wins."""
+
+import difflib
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any, TypedDict
+
+from taskq_sa import _checks
+from taskq_sa._checks import Duration
+from taskq_sa.errors import InvalidArgument
+from taskq_sa.models import PRIORITIES, Backoff
+
+Options = dict[str, Any]
+
+
+class _SharedOptions(TypedDict, total=False):
+    queue: str | None
+    priority: int | None
+    delay: Duration | None
+    max_attempts: int | None
+    backoff: Backoff | None
+
+
+class ActorOptions(_SharedOptions, total=False):
+    name: str | None
+    non_retryable: type[BaseException] | Iterable[type[BaseException]]
+    retry_classifier: Callable[[BaseException], bool] | None
+
+
+class JobOptions(_SharedOptions, total=False):
+    run_at: datetime | None
+    metadata: Mapping[str, Any] | None
+
+
+DEFAULTS: Options = {"queue": "default", "priority": 0, "max_attempts": 10, "backoff": Backoff(), "non_retryable": ()}
+
+
+def checked(given: Mapping[str, object], known: Collection[str]) -> Options:
+    """The given options in their stored form. `None` means that an option was left out."""
+    options = {}
+    for name, value in given.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            raise InvalidArgument(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        if value is not None:
+            options[name] = _CHECKS[name](name, value)
+    if "delay" in options and "run_at" in options:
+        raise InvalidArgument("give delay or run_at, not both")
+    return options
+
+
+def merged(earlier: Options, later: Options) -> Options:
+    """Later options win. A due time replaces the earlier one in either form, and metadata is combined."""
+    options = {**earlier, **later}
+    for given, replaced in (("delay", "run_at"), ("run_at", "delay")):
+        if given in later:
+            options.pop(replaced, None)
+    if "metadata" in earlier and "metadata" in later:
+        options["metadata"] = {**earlier["metadata"], **later["metadata"]}
+    return options
+
+
+def overrides_to_json(options: Options) -> Options:
+    """The part of a job's own options that has no column. Whatever is absent here is the actor's."""
+    stored: Options = {}
+    if "backoff" in options:
+        stored["backoff"] = asdict(options["backoff"])
+    return stored
+
+
+def overrides_from_json(text: str) -> Options:
+    stored = json.loads(text)
+    if "backoff" in stored:
+        stored["backoff"] = Backoff(**stored["backoff"])
+    return checked({name: value for name, value in stored.items() if name in _CHECKS}, _CHECKS)
+
+
+def _instance_of(kind: type, described: str) -> Callable[[str, Any], object]:
+    def check(field: str, value: object) -> object:
+        if not isinstance(value, kind):
+            raise InvalidArgument(f"{field} must be {described}, not {type(value).__name__}")
+        return value
+
+    return check
+
+
+def _exception_classes(field: str, value: Any) -> tuple[type[BaseException], ...]:
+    classes = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(item, type) and issubclass(item, BaseException) for item in classes):
+        raise InvalidArgument(f"{field} must be exception classes, not {_checks.shown(value)}")
+    return classes
+
+
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "name": _checks.name,
+    "queue": _checks.name,
+    "priority": lambda field, value: _checks.whole(field, value, PRIORITIES[0], PRIORITIES[-1]),
+    "delay": _checks.seconds,
+    "run_at": _checks.instant,
+    "max_attempts": lambda field, value: _checks.whole(field, value, 1, 1_000_000_000),
+    "backoff": _instance_of(Backoff, "a Backoff"),
+    "non_retryable": _exception_classes,
+    "retry_classifier": _instance_of(Callable, "a function"),  # type: ignore[arg-type]
+    "metadata": _instance_of(Mapping, "a dict"),
+}

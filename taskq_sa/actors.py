@@ -1,0 +1,175 @@
+"""`@actor`, and the calls that are made from actors."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import json
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Generic, ParamSpec, Protocol, Unpack, overload
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+from typing_extensions import TypeVar
+
+from taskq_sa import _checks
+from taskq_sa._codec.storable import Unstorable, encode_plain
+from taskq_sa._codec.typed import Codec, codecs_for
+from taskq_sa._policy.options import DEFAULTS, ActorOptions, JobOptions, Options, checked, merged
+from taskq_sa.errors import ConfigurationError, InvalidArgument, PayloadValidationError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R", default=Any, covariant=True)
+V = TypeVar("V")
+
+
+class Call(Generic[R]):
+    """An actor's name, its encoded arguments and any options: what `enqueue` takes.
+
+    `actor.job(...)` makes a typed one. `Call("name", {...})` is for a service that lacks the actor's code.
+    """
+
+    __slots__ = ("_declared", "_json", "_options", "actor")
+
+    actor: str
+    _declared: Actor[..., Any, Any] | None
+    _json: str
+    _options: Options
+
+    def __init__(self, actor: str, payload: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]) -> None:
+        self.actor, self._declared, self._options = _checks.name("actor", actor), None, job_options(options)
+        if payload is None:
+            payload = {}
+        if not isinstance(payload, Mapping) or not all(isinstance(key, str) for key in payload):
+            raise PayloadValidationError(f"{self.actor}: payload must be a dict of arguments by name")
+        try:
+            self._json = encode_plain("payload", dict(payload))
+        except Unstorable as error:
+            raise PayloadValidationError(f"{self.actor}: {error}") from None
+
+    @property
+    def payload(self) -> dict[str, Any]:
+        """The arguments as the JSON that will be stored."""
+        return dict(json.loads(self._json))
+
+    def with_options(self, **options: Unpack[JobOptions]) -> Call[R]:
+        """A copy with these options, which win over the actor's and over those given to `enqueue_many`."""
+        call = copy.copy(self)
+        call._options = merged(self._options, job_options(options))
+        return call
+
+    def __repr__(self) -> str:
+        return f"<Call {self.actor}>"
+
+
+def job_options(given: Mapping[str, object]) -> Options:
+    options = checked(given, JobOptions.__optional_keys__)
+    if "metadata" in options:
+        try:
+            options["metadata"] = json.loads(encode_plain("metadata", dict(options["metadata"])))
+        except Unstorable as error:
+            raise InvalidArgument(str(error)) from None
+    return options
+
+
+class Actor(Generic[P, T, R]):
+    """A function that can run as a job. Calling it runs it in place and returns `T`; its jobs give `R`."""
+
+    def __init__(self, function: Callable[P, T], **options: Unpack[ActorOptions]) -> None:
+        if not inspect.isroutine(function):
+            raise ConfigurationError(f"@actor goes on a function, and takes its options by name; got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._function: Callable[P, T] = function
+        try:
+            self._options = {**DEFAULTS, **checked(options, ActorOptions.__optional_keys__)}
+        except InvalidArgument as error:
+            raise ConfigurationError(f"actor {function.__name__}: {error}") from None
+        self.name: str = self._options.pop("name", function.__name__)
+        self.queue: str = self._options["queue"]
+        self._is_async = inspect.iscoroutinefunction(function)
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigurationError(f"actor {self.name}: a generator would never run; return a list")
+        if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            raise ConfigurationError(f"actor {self.name}: arguments are stored by name, so *args cannot work")
+        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._positional_only = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        try:
+            _ = self._codecs
+        except ConfigurationError as error:
+            # An annotation may name a class that is defined further down; the first use tries again.
+            if not isinstance(error.__cause__, NameError):
+                raise
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._function(*args, **kwargs)
+
+    def job(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+        """Check and encode the arguments, for `enqueue`."""
+        arguments = dict(zip(self._positional, args, strict=False), **kwargs)
+        try:
+            if len(arguments) != len(args) + len(kwargs):
+                self._refuse_arguments(args, kwargs)
+            encoded = self._codecs[0].encode(arguments)
+        except Unstorable as error:
+            raise PayloadValidationError(f"{self.name}: {error}") from None
+        call: Call[R] = Call.__new__(Call)
+        call.actor, call._declared, call._json, call._options = self.name, self, encoded, {}
+        return call
+
+    def __repr__(self) -> str:
+        return f"<Actor {self.name}>"
+
+    def _refuse_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        twice = [name for name in self._positional[: len(args)] if name in kwargs]
+        if twice:
+            raise Unstorable(f"payload.{twice[0]} is given twice")
+        raise Unstorable(f"{len(args)} positional arguments were given, but it takes {len(self._positional)}")
+
+    def _invoke(self, arguments: dict[str, Any]) -> Any:
+        function: Callable[..., Any] = self._function
+        if self._positional_only:
+            return function(*[arguments.pop(p.name, p.default) for p in self._positional_only], **arguments)
+        return function(**arguments)
+
+    @functools.cached_property
+    def _codecs(self) -> tuple[Codec, Codec]:
+        try:
+            return codecs_for(self._function, self._signature)
+        except (NameError, PydanticUndefinedAnnotation) as error:
+            raise ConfigurationError(
+                f"actor {self.name}: its annotations must resolve at run time, at module level: {_first(error)}"
+            ) from error
+        except (PydanticUserError, TypeError) as error:
+            raise ConfigurationError(
+                f"actor {self.name}: a parameter or the result has a type that JSON cannot hold: {_first(error)}"
+            ) from None
+
+
+def _first(error: Exception) -> str:
+    return str(error).split("\n")[0].split(". Set ")[0]
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, V]], /) -> Actor[P, Coroutine[Any, Any, V], V]: ...
+    @overload
+    def __call__(self, function: Callable[P, V], /) -> Actor[P, V, V]: ...
+
+
+@overload
+def actor(
+    function: Callable[P, Coroutine[Any, Any, V]], /, **options: Unpack[ActorOptions]
+) -> Actor[P, Coroutine[Any, Any, V], V]: ...
+@overload
+def actor(function: Callable[P, V], /, **options: Unpack[ActorOptions]) -> Actor[P, V, V]: ...
+@overload
+def actor(**options: Unpack[ActorOptions]) -> _Decorator: ...
+def actor(function: Callable[..., Any] | None = None, /, **options: Unpack[ActorOptions]) -> Any:
+    """Declare a function, sync or async, as an actor."""
+    return functools.partial(Actor, **options) if function is None else Actor(function, **options)
+
+
+AnyActor = Actor[..., Any, Any]

@@ -1,0 +1,85 @@
+import logging
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from taskq_sa.cli import options
+
+_worker_options = options.together(
+    click.argument("modules", nargs=-1, required=True),
+    click.option(
+        "--queues",
+        "--queue",
+        "-q",
+        multiple=True,
+        metavar="A,B",
+        help="The queues to serve [env TASKQ_QUEUES, else those that the actors declare].",
+    ),
+    click.option("--concurrency", "-c", type=int, help="Jobs at a time [env TASKQ_MAX_CONCURRENCY, else 8]."),
+    click.option("--until-idle", is_flag=True, help="Exit when no job is due."),
+    click.option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+        envvar="TASKQ_LOG_LEVEL",
+    ),
+)
+
+
+@click.command()
+@_worker_options
+@options.database
+def worker(url: str | None, **given: Any) -> None:
+    """Run the actors in MODULES, such as myapp.jobs.
+
+    A package is searched with all its modules. SIGTERM or Ctrl-C lets the running jobs finish.
+    """
+    _run_worker(url, **given)
+
+
+@click.command()
+@_worker_options
+@options.schema
+@click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".taskq",
+    show_default=True,
+    help="Where the database is kept between runs.",
+)
+def dev(data_dir: Path, **given: Any) -> None:
+    """Run a local, persistent database and a worker for MODULES."""
+    from taskq_sa._embedded import EmbeddedPostgres
+    from taskq_sa.client import Client
+
+    with EmbeddedPostgres(data_dir) as server:
+        # Before the modules are imported, so that a Client() in them finds this database.
+        os.environ["TASKQ_DATABASE_URL"] = server.url
+        os.environ.pop("TASKQ_LISTEN_URL", None)
+        with Client(schema=given["schema"]) as client:
+            client.migrate()
+        click.echo(
+            f"The database is ready. For your application:\n\n  export TASKQ_DATABASE_URL={shlex.quote(server.url)}\n"
+        )
+        _run_worker(server.url, **given)
+
+
+def _run_worker(
+    url: str | None, modules: tuple[str, ...], queues: tuple[str, ...], until_idle: bool, log_level: str, **given: Any
+) -> None:
+    from taskq_sa.settings import split_names
+    from taskq_sa.worker import Worker
+
+    sys.path.insert(0, os.getcwd())
+    worker = Worker(url, modules, queues=[name for text in queues for name in split_names(text)], **given)
+    # After the modules are imported: if they set logging up, theirs stays.
+    logging.basicConfig(level=max(logging.INFO, logging.getLevelName(log_level.upper())), format=_LOG_FORMAT)
+    logging.getLogger("taskq_sa").setLevel(log_level.upper())
+    worker.run(until_idle=until_idle)
+
+
+_LOG_FORMAT = "%(asctime)s %(levelname)-7s %(message)s"

@@ -1,0 +1,105 @@
+"""Running an operation in a transaction of our own, or in the caller's."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from taskq_sa._core import session, version
+from taskq_sa._core.tables import tables
+from taskq_sa._db import engines, faults
+from taskq_sa._db.deadline import Deadline
+from taskq_sa.errors import ConfigurationError, SchemaError
+from taskq_sa.settings import Settings
+
+T = TypeVar("T")
+
+# A restart is worth waiting for; a URL that has never worked is more likely wrong.
+_PATIENCE, _PATIENCE_AT_FIRST = 10.0, 1.0
+_NO_SUCH_TABLE = ("42P01", "3F000")
+
+
+class Database:
+    def __init__(self, source: engines.Source | None, settings: Settings, *, asynchronous: bool) -> None:
+        self.settings, self.asynchronous = settings, asynchronous
+        self.tables = tables(settings.schema)
+        self.engine = engines.engine_for(source, settings, asynchronous=asynchronous)
+        if self.engine.dialect.is_async != asynchronous:
+            right = "Client" if asynchronous else "AsyncClient"
+            raise ConfigurationError(f"this engine is {'not ' if asynchronous else ''}async; give it to {right}")
+        self._borrowed = not isinstance(source, str | sa.URL | None)
+        # Connections cannot cross a fork or move to another event loop, so each of those gets its own pool.
+        self._pools: dict[tuple[int, asyncio.AbstractEventLoop | None], sa.Engine] = {}
+        self._born_in = os.getpid()
+        self._engine_is_taken = self._schema_is_checked = self._has_connected = False
+
+    def run(
+        self,
+        operation: Callable[[sa.Connection], T],
+        *,
+        atomic: bool = False,
+        timeout: float | None = None,
+        needs_schema: bool = True,
+    ) -> T:
+        """On a connection of ours. The operation is repeated after a lost connection, so it must be safe to."""
+        engine = self._pool()
+
+        def attempt() -> T:
+            with Deadline(timeout or self.settings.database_timeout) as deadline, engine.connect() as conn:
+                self._has_connected = True
+                try:
+                    deadline.watch(conn.connection.driver_connection)
+                    if self._borrowed:
+                        conn.execution_options(isolation_level="AUTOCOMMIT")
+                    with session.transaction(conn) if atomic else nullcontext():
+                        return self.run_on(conn, operation) if needs_schema else operation(conn)
+                except Exception as error:
+                    if faults.is_disconnect(error) and not conn.invalidated:
+                        conn.invalidate()
+                    raise
+
+        return faults.with_retries(engine, _PATIENCE if self._has_connected else _PATIENCE_AT_FIRST, attempt)
+
+    def run_on(self, conn: sa.Connection, operation: Callable[[sa.Connection], T]) -> T:
+        """On the given connection, whose transaction, timeouts and retries are its owner's."""
+        try:
+            if not self._schema_is_checked:
+                version.require_usable(conn, self.tables)
+                self._schema_is_checked = True
+            return operation(conn)
+        except sa.exc.DBAPIError as error:
+            state = faults.sqlstate(error)
+            if state in _NO_SUCH_TABLE:
+                self._schema_is_checked = False
+                raise version.missing(self.tables) from None
+            if state == "42501":
+                raise SchemaError(f"this role lacks a privilege: {faults.describe(error)}") from None
+            error.hide_parameters = True  # They hold payloads.
+            raise
+
+    def sleep(self, seconds: float) -> None:
+        engines.sleep(self.asynchronous, seconds)
+
+    def close(self) -> None:
+        engine = self._pools.get(self._place())
+        if engine is not None and not (self._borrowed and engine is self.engine):
+            engine.dispose()
+
+    def _place(self) -> tuple[int, asyncio.AbstractEventLoop | None]:
+        return os.getpid(), asyncio.get_running_loop() if self.engine.dialect.is_async else None
+
+    def _pool(self) -> sa.Engine:
+        place = self._place()
+        engine = self._pools.get(place)
+        if engine is None:
+            # A parent's pool stays referenced: collecting it could close the parent's connections.
+            for pid, loop in list(self._pools):
+                if pid == place[0] and loop is not None and loop.is_closed():
+                    self._pools.pop((pid, loop), None)
+            first = not self._engine_is_taken and place[0] == self._born_in
+            self._engine_is_taken = True
+            engine = self._pools.setdefault(place, self.engine if first else engines.with_own_pool(self.engine))
+        return engine

@@ -1,0 +1,52 @@
+"""What `enqueue` returns."""
+
+from typing import Generic, cast
+from uuid import UUID
+
+from sqlalchemy.util import greenlet_spawn
+
+from taskq_sa._checks import Duration
+from taskq_sa.actors import AnyActor, R
+from taskq_sa.client.operations import Operations
+from taskq_sa.models import Job
+
+
+class _Handle:
+    __slots__ = ("_actor", "_id", "_operations", "created")
+
+    def __init__(self, operations: Operations, job_id: str, created: bool, actor: AnyActor | None) -> None:
+        self._operations, self._id, self._actor = operations, job_id, actor
+        self.created = created
+
+    @property
+    def id(self) -> UUID:
+        return UUID(self._id)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+
+class JobHandle(_Handle, Generic[R]):
+    """A job's `id`, and whether the call that gave this handle `created` it."""
+
+    __slots__ = ()
+
+    def get(self) -> Job:
+        """The job as it is now."""
+        return self._operations.get(self.id)
+
+    def result(self, timeout: Duration | None = None) -> R:
+        """Wait for the job, through its retries. Raises `JobFailed`, or `TimeoutError` while it goes on."""
+        return cast(R, self._operations.result(self.id, self._actor, timeout))
+
+
+class AsyncJobHandle(_Handle, Generic[R]):
+    """`JobHandle`, awaited."""
+
+    __slots__ = ()
+
+    async def get(self) -> Job:
+        return await greenlet_spawn(self._operations.get, self.id)
+
+    async def result(self, timeout: Duration | None = None) -> R:
+        return cast(R, await greenlet_spawn(self._operations.result, self.id, self._actor, timeout))

@@ -1,0 +1,82 @@
+"""Plain values that users pass in or get back."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, get_args
+from uuid import UUID
+
+from taskq_sa import _checks
+from taskq_sa._checks import Duration
+from taskq_sa.errors import InvalidArgument
+
+Status = Literal[
+    "scheduled", "pending", "blocked", "running", "succeeded", "failed", "cancelled", "crashed", "abandoned"
+]
+STATUSES: tuple[Status, ...] = get_args(Status)
+WAITING, TERMINAL = STATUSES[:3], STATUSES[4:]
+PRIORITIES = range(-5, 6)
+
+BackoffKind = Literal["exponential", "linear", "fixed"]
+
+
+@dataclass(frozen=True, init=False)
+class Backoff:
+    """How long a job waits after its nth failure.
+
+    `exponential` doubles from `base` and adds up to a quarter of jitter, `linear` waits n times `base`, and
+    `fixed` always waits `base`. No wait exceeds `cap`: an hour by default, or `base` if that is longer.
+    """
+
+    kind: BackoffKind
+    base: float
+    cap: float
+
+    def __init__(self, kind: BackoffKind = "exponential", base: Duration = 5, cap: Duration | None = None) -> None:
+        spelled = str(kind).strip().lower()
+        if spelled not in get_args(BackoffKind):
+            raise InvalidArgument(f"backoff kind must be exponential, linear or fixed, not {_checks.shown(kind)}")
+        first = _checks.seconds("backoff base", base)
+        longest = max(first, 3600.0) if cap is None else _checks.seconds("backoff cap", cap)
+        vars(self).update(kind=spelled, base=first, cap=longest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A job as it was when it was read. `payload`, `result` and `metadata` are plain JSON."""
+
+    id: UUID
+    actor: str
+    queue: str
+    status: Status
+    priority: int
+    payload: dict[str, Any]
+    result: Any
+    metadata: dict[str, Any]
+    progress: dict[str, Any] | None
+    attempt: int
+    max_attempts: int
+    failures: int
+    crashes: int
+    deferrals: int
+    created_at: datetime
+    scheduled_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    locked_by_worker: UUID | None
+    lock_expires_at: datetime | None
+    error_class: str | None
+    error_message: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One finished run of a job."""
+
+    attempt: int
+    outcome: str
+    started_at: datetime
+    finished_at: datetime
+    worker_id: UUID | None = None
+    error_class: str | None = None
+    error_message: str | None = None
+    traceback: str | None = None

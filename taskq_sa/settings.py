@@ -1,0 +1,162 @@
+"""Settings: arguments first, then `TASKQ_*` variables, then defaults that derive from the lease."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from taskq_sa import _checks
+from taskq_sa._checks import Duration
+from taskq_sa.errors import ConfigurationError, InvalidArgument
+
+
+class ClientSettings(TypedDict, total=False):
+    max_payload_size: int | str | None
+    database_timeout: Duration | None
+    pgbouncer: bool | None
+
+
+class WorkerSettings(ClientSettings, total=False):
+    lock_lease: Duration | None
+    heartbeat_interval: Duration | None
+    max_crashes: int | None
+    poll_interval: Duration | None
+    listen: bool | None
+    listen_url: str | None
+    sweep_interval: Duration | None
+    sweep_batch_size: int | None
+    sweep_statement_timeout: Duration | None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Settings:
+    schema: str = "taskq"
+    max_payload_size: int = 1 << 20
+    database_timeout: float = 30.0
+    pgbouncer: bool = False
+    queues: tuple[str, ...] = ()
+    concurrency: int = 8
+    lock_lease: float = 60.0
+    heartbeat_interval: float = 10.0
+    max_crashes: int = 5
+    poll_interval: float = 1.0
+    listen: bool = True
+    listen_url: str | None = None
+    sweep_interval: float = 1.0
+    sweep_batch_size: int = 1000
+    sweep_statement_timeout: float = 5.0
+
+    @property
+    def call_timeout(self) -> float:
+        """How long a worker waits for one claim or one batch of outcomes."""
+        return min(max(self.lock_lease / 3, 2.0), 20.0)
+
+    @property
+    def leader_lease(self) -> float:
+        """Shorter than a job's, so that a dead leader has a successor by the time its own jobs expire."""
+        return self.lock_lease / 2
+
+
+def client_settings(schema: str | None, given: Mapping[str, object]) -> Settings:
+    return Settings(**_read({**given, "schema": schema}, {"schema", *ClientSettings.__optional_keys__}))
+
+
+def worker_settings(given: Mapping[str, object]) -> Settings:
+    values = _read(given, _PARSERS)
+    lease = values.get("lock_lease", Settings.lock_lease)
+    values.setdefault("heartbeat_interval", lease / 6)
+    values.setdefault("sweep_interval", min(Settings.sweep_interval, lease / 6))
+    settings = Settings(**values)
+    _refuse_contradictions(settings)
+    return settings
+
+
+def database_url() -> str:
+    for variable in ("TASKQ_DATABASE_URL", "DATABASE_URL"):
+        if url := os.environ.get(variable, "").strip():
+            return url
+    raise ConfigurationError("no database was given: pass a URL or an engine, or set TASKQ_DATABASE_URL")
+
+
+def variable_for(setting: str) -> str:
+    return "TASKQ_" + {"schema": "schema_name", "concurrency": "max_concurrency"}.get(setting, setting).upper()
+
+
+def _refuse_contradictions(settings: Settings) -> None:
+    lease, beat = settings.lock_lease, settings.heartbeat_interval
+    if lease < 1:
+        raise ConfigurationError(f"lock_lease must be at least 1 s, not {lease:g} s")
+    if 3 * beat > lease:
+        raise ConfigurationError(
+            f"a lease must outlast three heartbeats, but 3 x heartbeat_interval ({beat:g} s) = {3 * beat:g} s "
+            f"is more than lock_lease ({lease:g} s)"
+        )
+
+
+def _read(given: Mapping[str, object], known: Collection[str]) -> dict[str, Any]:
+    for unknown in sorted(given.keys() - set(known)):
+        close = difflib.get_close_matches(unknown, known, n=1)
+        raise ConfigurationError(f"unknown setting {unknown!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    values = {}
+    for setting in known:
+        field, value = setting, given.get(setting)
+        if value is None:
+            field = variable_for(setting)
+            # Env files that are read without a shell keep their quotes.
+            value = re.sub(r"""^(["'])(.*)\1$""", r"\2", os.environ.get(field, "").strip()) or None
+            if value is not None and setting == "queues":
+                value = split_names(value)
+        if value is not None:
+            try:
+                values[setting] = _PARSERS[setting](field, value)
+            except InvalidArgument as error:
+                raise ConfigurationError(str(error)) from None
+    return values
+
+
+def split_names(text: str) -> list[str]:
+    return [name for name in text.split(",") if name.strip()]
+
+
+def _schema(field: str, value: object) -> str:
+    schema = _checks.name(field, value)
+    if len(schema.encode()) > 63 or schema.startswith("pg_"):
+        raise InvalidArgument(f"{field} must be at most 63 bytes long and not begin with pg_, not {schema!r}")
+    return schema
+
+
+def _count(least: int, most: int) -> Callable[[str, object], int]:
+    def parse(field: str, value: object) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}\s*", value):
+            value = int(value)
+        return _checks.whole(field, value, least, most)
+
+    return parse
+
+
+def _period(field: str, value: object) -> float:
+    period = _checks.seconds(field, value, positive=True)
+    if period > 7 * 86400:  # PostgreSQL's timeouts are 32-bit milliseconds.
+        raise InvalidArgument(f"{field} must be at most 7 days, not {_checks.shown(value)}")
+    return period
+
+
+_PARSERS: dict[str, Callable[[str, object], object]] = {
+    "schema": _schema,
+    "max_payload_size": lambda field, value: _checks.byte_size(field, value, 64 << 20),
+    "database_timeout": _period,
+    "pgbouncer": _checks.flag,
+    "queues": _checks.names,
+    "concurrency": _count(1, 10_000),
+    "lock_lease": _period,
+    "heartbeat_interval": _period,
+    "max_crashes": _count(3, 1000),
+    "poll_interval": _period,
+    "listen": _checks.flag,
+    "listen_url": lambda _, value: value,
+    "sweep_interval": _period,
+    "sweep_batch_size": _count(1, 100_000),
+    "sweep_statement_timeout": _period,
+}

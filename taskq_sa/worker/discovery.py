@@ -1,0 +1,61 @@
+"""Finding actors in modules and packages."""
+
+import importlib
+import os
+import pkgutil
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+
+from taskq_sa.actors import Actor, AnyActor
+from taskq_sa.errors import ConfigurationError
+
+ActorSource = AnyActor | ModuleType | str
+
+
+def find_actors(sources: ActorSource | Iterable[ActorSource]) -> dict[str, AnyActor]:
+    listed = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    actors: dict[str, AnyActor] = {}
+    for actor in (actor for source in listed for actor in _actors_in(source)):
+        first = actors.setdefault(actor.name, actor)
+        if first is not actor:
+            raise ConfigurationError(
+                f"two actors are named {actor.name!r}, in {first.__module__} and in {actor.__module__}; "
+                "give one of them another with @actor(name=...)"
+            )
+        _ = actor._codecs  # An annotation that cannot be resolved should stop the start, not each job.
+    if not actors:
+        where = ", ".join(str(getattr(source, "__name__", source)) for source in listed) or "an empty list"
+        raise ConfigurationError(f"no actors were found in {where}; declare one with @actor")
+    return actors
+
+
+def _actors_in(source: object) -> Iterator[AnyActor]:
+    if isinstance(source, Actor):
+        yield source
+    elif isinstance(source, str | ModuleType):
+        for module in _with_submodules(_imported(source) if isinstance(source, str) else source):
+            # type(), because isinstance() would wake a lazy proxy such as Flask's `request`.
+            yield from (value for value in list(vars(module).values()) if issubclass(type(value), Actor))
+    else:
+        raise ConfigurationError(f"{source!r} is not an actor or a module; is @actor missing?")
+
+
+def _imported(spelled: str) -> ModuleType:
+    name = spelled.strip()
+    if name.endswith(".py") or os.sep in name:  # A path, as a shell completes it.
+        name = os.path.relpath(name).removesuffix(".py").replace(os.sep, ".").removesuffix(".__init__")
+    if not name or name.startswith("."):
+        raise ConfigurationError(f"{spelled!r} is not a module below the current folder; give one such as myapp.jobs")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The module exists, and its traceback shows what it lacks.
+        raise ConfigurationError(f"no module named {name!r} can be imported from {os.getcwd()}") from None
+
+
+def _with_submodules(module: ModuleType) -> Iterator[ModuleType]:
+    yield module
+    for found in pkgutil.iter_modules(getattr(module, "__path__", ())):
+        if found.name != "__main__":
+            yield from _with_submodules(importlib.import_module(f"{module.__name__}.{found.name}"))

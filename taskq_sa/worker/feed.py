@@ -1,0 +1,99 @@
+"""The next jobs for one worker: its claim cursor, driven against the database."""
+
+import time
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+
+from taskq_sa._core import claim, intake, landmarks, snapshots
+from taskq_sa._core.claim import Claimant, Claimed
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.claim_cursor import INTAKE, ClaimCursor, Range
+from taskq_sa._policy.history import History
+from taskq_sa._policy.options import Options
+from taskq_sa._policy.stamps import Timeline, key_of
+
+# While batches come back full, a job that is newer than this waits for the next snapshot.
+SNAPSHOT_LIFE = 0.025
+_BATCH = 1000
+
+
+class Feed:
+    def __init__(self, t: Tables, who: Claimant, queues: list[str], actors: Mapping[str, Options]) -> None:
+        self._tables, self._who = t, who
+        self._defaults = intake.defaults_document(actors)
+        self._cursor = ClaimCursor(queues)
+        self._timeline = Timeline()
+        self._history: History[int] = History()
+        self._snapshot_good_until = 0.0
+        self._intake_waits = False
+        self.more = False  # Whether to call again at once, though the batch was not full.
+        self.routed_to: set[str] = set()  # Queues that the intake has put jobs in.
+
+    def hurry(self) -> None:
+        """Take a new snapshot on the next call."""
+        self._snapshot_good_until = 0.0
+
+    def rewind(self) -> None:
+        """Start over. After a failure this is always safe, and it slices a walk that had grown too long."""
+        self._timeline.forget()
+        self.hurry()
+
+    def take(self, conn: sa.Connection, limit: int) -> list[Claimed]:
+        """The claim is the last statement, so nothing but its own failure can lose what it claimed."""
+        intake_is_stuck = self._intake_waits and not self._resolve(conn)
+        self.more = time.monotonic() < self._snapshot_good_until
+        if not self.more:
+            self._follow_snapshot(conn)
+        if self._history.slices:
+            self._survey(conn)
+            self.more = self.more or bool(self._history.slices)
+        # Jobs that a survey found in the intake go first: they may turn out to have the highest priority.
+        ranges = [] if self._intake_waits else self._cursor.ranges()
+        claimed: list[Claimed] = []
+        if ranges:
+            claimed, heads = claim.claim(conn, self._tables, self._who, ranges, limit)
+            self._intake_waits = any(head.key is not None for head in heads if head.range.lane == INTAKE)
+            self._cursor.advance(head._replace(taken=True) if head.range.lane == INTAKE else head for head in heads)
+        self.more = self.more or (self._intake_waits and not intake_is_stuck)
+        if len(claimed) < limit:
+            self.hurry()
+        return claimed
+
+    def _follow_snapshot(self, conn: sa.Connection) -> None:
+        began = time.monotonic()
+        snapshot = snapshots.read(conn, self._tables)
+        self._snapshot_good_until = began + SNAPSHOT_LIFE
+        ended = self._timeline.advance(snapshot)
+        if ended is None:
+            self._cursor.clear()
+        else:
+            self._cursor.open(ended)
+        if ended is None or self._history.audit_is_due(began):
+            restamped = claim.restamp_future(conn, self._tables, self._cursor.lanes, snapshot.xmax, _BATCH)
+            if restamped:
+                self.rewind()  # To look for more of them.
+                self.more = True
+            cuts = landmarks.sample(conn, self._tables, "taken_xid")
+            self._history.begin(0, key_of(snapshot.xmax), (key_of(xid, job_id.int) for xid, job_id in cuts), began)
+            self._history.charge(time.monotonic() - began)
+
+    def _survey(self, conn: sa.Connection) -> None:
+        """Walk one slice of the past, and open it from the first job that is still there."""
+        began = time.monotonic()
+        low, high = self._history.slices.popleft()
+        ranges = [Range(lane, low, high) for lane in self._cursor.lanes]
+        for head in claim.claim(conn, self._tables, self._who, ranges, 0)[1]:
+            if head.key is not None:
+                self._cursor.open([(head.key, high)], [head.range.lane])
+                self._intake_waits |= head.range.lane == INTAKE
+        self._history.charge(time.monotonic() - began)
+
+    def _resolve(self, conn: sa.Connection) -> bool:
+        ranges = [r for r in self._cursor.ranges() if r.lane == INTAKE]
+        queues, heads = intake.resolve(conn, self._tables, self._who.actors, self._defaults, ranges, _BATCH)
+        self._cursor.advance(heads)
+        self.routed_to.update(queues)
+        self._intake_waits = False
+        self.hurry()
+        return bool(queues)

@@ -1,0 +1,109 @@
+"""Hearing hints. They only shorten a wait: a worker that hears none polls, and misses nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+from sqlalchemy.util import await_only
+
+from taskq_sa._core import hints
+from taskq_sa._db import faults
+from taskq_sa._db.link import Link, LoopLink
+from taskq_sa._log import log, log_sparingly
+from taskq_sa.worker.waits import wait_for
+
+if TYPE_CHECKING:
+    from taskq_sa.worker.runtime import Runtime
+
+
+class Listener:
+    def __init__(self, runtime: Runtime, link: LoopLink) -> None:
+        self._runtime, self._link = runtime, link
+        self._queues = {hints.ALL_QUEUES, *runtime.queues}
+        self._probe = f" {runtime.profile.id}"  # No queue's name begins with a space.
+        self._probe_heard, self._closed = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        delay = 0.1
+        try:
+            while True:
+                try:
+                    if not await self._link.call(lambda link: link.run(self._subscribe, link)):
+                        advice = "the database is behind a pooler, so this worker polls; TASKQ_LISTEN_URL can bypass it"
+                        return log(logging.INFO, "listener.unavailable", advice)
+                    await self._listen()
+                    delay = 0.1
+                except Exception as error:
+                    log_sparingly(logging.WARNING, "listener.failed", faults.describe(error))
+                    delay = min(2 * delay, 10.0)
+                await self._link.call(Link.close)
+                await asyncio.sleep(delay)
+        finally:
+            await self._link.close()
+
+    def _subscribe(self, conn: sa.Connection, link: Link) -> bool:
+        if link.pooled:  # LISTEN would succeed there, and deliver nothing.
+            return False
+        driver, t = link.driver_connection, self._runtime.tables
+        if hasattr(driver, "add_listener"):
+            await_only(driver.add_listener(t.schema, lambda *notification: self._heard(notification[-1])))
+        else:
+            hints.listen(conn, t)
+        return True
+
+    async def _listen(self) -> None:
+        """Until the connection closes."""
+        runtime = self._runtime
+        self._closed.clear()
+        detach = self._attach(self._link.link.driver_connection)
+        try:
+            runtime.claimer.hint()  # For whatever came while nobody listened.
+            while not self._closed.is_set():
+                # A connection that is half open, or leads to the wrong server, is silent and nothing else.
+                self._probe_heard.clear()
+                await runtime.link.call(Link.run, hints.notify, runtime.tables, [self._probe])
+                if not await wait_for(self._probe_heard, runtime.settings.call_timeout):
+                    raise TimeoutError("notifications do not arrive, so this worker polls")
+                if await wait_for(self._closed, runtime.settings.lock_lease):
+                    return
+        finally:
+            detach()
+
+    def _attach(self, driver: Any) -> Callable[[], object]:
+        if hasattr(driver, "add_termination_listener"):
+            on_close = lambda _: self._closed.set()  # noqa: E731
+            driver.add_termination_listener(on_close)
+            return lambda: driver.remove_termination_listener(on_close)
+        loop, descriptor = asyncio.get_running_loop(), driver.fileno()
+
+        def read() -> None:
+            try:
+                for payload in _read_notifications(driver):
+                    self._heard(payload)
+            except Exception:
+                loop.remove_reader(descriptor)
+                self._closed.set()
+
+        loop.add_reader(descriptor, read)
+        return lambda: self._closed.is_set() or loop.remove_reader(descriptor)
+
+    def _heard(self, payload: str) -> None:
+        if payload in self._queues:
+            self._runtime.claimer.hint()
+        elif payload == self._probe:
+            self._probe_heard.set()
+
+
+def _read_notifications(driver: Any) -> list[str]:
+    """Through libpq, which serves psycopg's sync and async connections alike and never blocks."""
+    if not hasattr(driver, "pgconn"):  # psycopg2
+        driver.poll()
+        payloads = [notification.payload for notification in driver.notifies]
+        driver.notifies.clear()
+        return payloads
+    driver.pgconn.consume_input()
+    return [notification.extra.decode(errors="replace") for notification in iter(driver.pgconn.notifies, None)]

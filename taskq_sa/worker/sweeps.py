@@ -1,0 +1,84 @@
+"""A sweep over jobs whose time has come: its cursor, driven against the database, one bounded pass at a time."""
+
+import time
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from itertools import islice
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from taskq_sa._core import landmarks, timers
+from taskq_sa._core.sweeps import Swept
+from taskq_sa._core.tables import Tables
+from taskq_sa._core.timers import Timer
+from taskq_sa._db.link import Link
+from taskq_sa._policy.due_cursor import BEGINNING, LAST_ID, DueCursor, Moment
+from taskq_sa._policy.stamps import Snapshot, split_key
+from taskq_sa.settings import Settings
+
+Action = Callable[[Link, Collection[str]], list[Swept]]
+
+
+class DueSweep:
+    def __init__(self, t: Tables, settings: Settings, timer: Timer, action: Action) -> None:
+        self._tables, self._settings, self._timer, self._action = t, settings, timer, action
+        self._cursor = DueCursor()
+        self._locked: dict[str, None] = {}  # Due, but somebody held the row.
+        self.more = False  # Whether the next pass should follow at once.
+
+    def rewind(self) -> None:
+        self._cursor.timeline.forget()
+
+    def run(self, link: Link, snapshot: Snapshot) -> list[Swept]:
+        cursor, size = self._cursor, self._settings.sweep_batch_size
+        if not cursor.follow(snapshot) or cursor.history.audit_is_due(time.monotonic()):
+            link.run(self._begin_walk)
+        self.more = len(cursor.found) >= size or link.run(self._find, snapshot, size)
+        ids = list({**dict.fromkeys(islice(cursor.found, size)), **dict.fromkeys(islice(self._locked, size))})
+        if not ids:
+            return []
+        swept = self._action(link, ids)
+        left = set(ids).difference(job.id for job in swept)
+        locked = link.run(timers.still_due, self._tables, self._timer, left) if left else ()
+        for job_id in ids:
+            cursor.found.pop(job_id, None)
+            self._locked.pop(job_id, None)
+        self._locked.update(dict.fromkeys(locked))
+        self.more = self.more or bool(cursor.found)
+        return swept
+
+    def _begin_walk(self, conn: sa.Connection) -> None:
+        began = time.monotonic()
+        # A lease that is over left no time behind, but it ended about a lease after its job started.
+        column, shift = self._timer.column, timedelta()
+        if self._timer is timers.LEASE:
+            column, shift = "started_at", timedelta(seconds=self._settings.lock_lease)
+        cuts = [(at + shift, job_id) for at, job_id in landmarks.sample(conn, self._tables, column)]
+        self._cursor.history.begin(BEGINNING, self._cursor.passed, cuts, began)
+        self._cursor.history.charge(time.monotonic() - began)
+
+    def _find(self, conn: sa.Connection, snapshot: Snapshot, size: int) -> bool:
+        """Note the ids of due jobs. Returns whether there is more to read."""
+        cursor = self._cursor
+        if slices := cursor.history.slices:
+            began = time.monotonic()
+            reached = self._read(conn, *slices[0], size)
+            if reached == slices[0][1]:
+                slices.popleft()
+            else:
+                slices[0] = reached, slices[0][1]
+            cursor.history.charge(time.monotonic() - began)
+        while cursor.late and len(cursor.found) < 2 * size:
+            keys = timers.late(conn, self._tables, self._timer, cursor.late[0], cursor.passed[0], size)
+            cursor.found.update(dict.fromkeys(str(UUID(int=split_key(key)[1])) for key in keys))
+            cursor.late[:1] = [(keys[-1] + 1, cursor.late[0][1])] if len(keys) == size else []
+        now = snapshot.now, LAST_ID
+        cursor.passed = self._read(conn, cursor.passed, now, size)
+        return bool(slices or cursor.late) or cursor.passed < now
+
+    def _read(self, conn: sa.Connection, after: Moment, through: Moment, size: int) -> Moment:
+        """Returns how far it got."""
+        moments = timers.between(conn, self._tables, self._timer, after, through, size)
+        self._cursor.found.update(dict.fromkeys(str(job_id) for _, job_id in moments))
+        return moments[-1] if len(moments) == size else through

@@ -1,0 +1,146 @@
+"""Writing outcomes in batches, and holding them for as long as the database cannot take them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+from taskq_sa._codec.failures import Failure
+from taskq_sa._core import finish
+from taskq_sa._db import faults
+from taskq_sa._db.link import Link, LoopLink
+from taskq_sa._log import log, logger
+from taskq_sa._policy.outcomes import Change, Outcome
+from taskq_sa.worker.run import Run
+from taskq_sa.worker.threads import report
+from taskq_sa.worker.waits import wait_for
+
+if TYPE_CHECKING:
+    from taskq_sa.worker.runtime import Runtime
+
+Finished = tuple[Run, Outcome]
+
+_MOST_ROWS, _MOST_BYTES = 250, 4 << 20
+# Smaller batches share the claims' connection. Larger ones get a second, which closes again when idle.
+_BUSY_BATCH, _SPARE_IDLE = 8, 2.0
+_RETRY = 0.1
+_REFUSED_DATA = ("22", "54")
+
+
+class Writer:
+    def __init__(self, runtime: Runtime, spare: LoopLink) -> None:
+        self._runtime, self._spare = runtime, spare
+        self._waiting: list[Finished] = []
+        self._locked: list[Finished] = []  # Somebody held their rows.
+        self._locked_retry_at = 0.0
+        self._woken = asyncio.Event()
+
+    @property
+    def is_behind(self) -> bool:
+        """A crash repeats the jobs whose outcomes were not written, so few may pile up."""
+        return len(self._waiting) > 2 * self._runtime.settings.concurrency
+
+    def add(self, run: Run, outcome: Outcome) -> None:
+        self._waiting.append((run, outcome))
+        self._woken.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if self._locked and time.monotonic() >= self._locked_retry_at:
+                    self._waiting, self._locked = self._waiting + self._locked, []
+                if self._waiting:
+                    await self._write_some()
+                elif self._locked:
+                    await wait_for(self._woken, _RETRY)
+                elif not await wait_for(self._woken, _SPARE_IDLE) and self._spare.link.is_open:
+                    await self._spare.call(Link.close)
+        finally:
+            await self._spare.close()
+
+    async def _write_some(self) -> None:
+        runtime, batch = self._runtime, self._next_batch()
+        link = runtime.link
+        if len(batch) >= _BUSY_BATCH or (self._spare.link.is_open and link.is_busy):
+            link = self._spare
+            await asyncio.sleep(0)  # The next claim goes first, and this write runs beside it.
+        try:
+            settled, locked = await link.call(self._write_or_split, batch)
+        except Exception as error:
+            report("outcomes.failed", error)
+            await asyncio.sleep(2 * _RETRY)
+            return
+        del self._waiting[: len(batch)]
+        if locked:
+            self._locked += [finished for finished in batch if finished[1] in locked]
+            self._locked_retry_at = time.monotonic() + _RETRY
+            batch = [finished for finished in batch if finished[1] not in locked]
+        runtime.ledger.runs.difference_update([run for run, _ in batch])
+        if settled or logger.isEnabledFor(logging.DEBUG):
+            _log_outcomes(batch, settled)
+        runtime.written(list(settled.values()))
+
+    def _next_batch(self) -> list[Finished]:
+        batch, size = self._waiting[:_MOST_ROWS], 0
+        for count, (_, outcome) in enumerate(batch, 1):
+            if outcome.result and (size := size + len(outcome.result)) > _MOST_BYTES:
+                return batch[:count]
+        return batch
+
+    def _write_or_split(self, link: Link, batch: list[Finished]) -> tuple[dict[Outcome, Change], set[Outcome]]:
+        """If the server refuses a value, as one that is not UTF-8 may, only that value's job is affected."""
+        try:
+            return self._write(link, batch)
+        except (sa.exc.DBAPIError, UnicodeError) as error:
+            if isinstance(error, sa.exc.DBAPIError) and not faults.sqlstate(error).startswith(_REFUSED_DATA):
+                raise
+            if len(batch) == 1:
+                run, outcome = batch[0]
+                batch[0] = run, _in_ascii(outcome, faults.describe(error))
+                return self._write(link, batch)
+        settled, locked = {}, set()
+        for index, finished in enumerate(batch):
+            one = [finished]
+            more_settled, more_locked = self._write_or_split(link, one)
+            batch[index] = one[0]
+            settled.update(more_settled)
+            locked.update(more_locked)
+        return settled, locked
+
+    def _write(self, link: Link, batch: list[Finished]) -> tuple[dict[Outcome, Change], set[Outcome]]:
+        t, me, max_crashes = self._runtime.tables, self._runtime.claimant.worker_id, self._runtime.settings.max_crashes
+        plain: list[Outcome] = []
+        others: list[Outcome] = []
+        for run, outcome in batch:
+            (plain if outcome.kind == "succeeded" and run.attempt == 1 else others).append(outcome)
+        unsure = plain if plain and link.run(finish.succeed, t, me, plain) < len(plain) else []
+        settled = dict(link.transact(finish.settle, t, me, others, max_crashes)) if others else {}
+        unsure += [outcome for outcome in others if outcome not in settled]
+        return settled, set(link.run(finish.still_owned, t, me, unsure) if unsure else ())
+
+
+def _in_ascii(outcome: Outcome, reason: str) -> Outcome:
+    failure = outcome.failure or Failure("ResultValidationError", f"the database refused the result: {reason}")
+    escaped = Failure._make(text and text.encode("ascii", "backslashreplace").decode() for text in failure)
+    return outcome._replace(
+        kind="failed" if outcome.kind == "succeeded" else outcome.kind, result=None, failure=escaped
+    )
+
+
+def _log_outcomes(batch: list[Finished], settled: dict[Outcome, Change]) -> None:
+    for run, outcome in batch:
+        change = settled.get(outcome)
+        job = {"job_id": outcome.job_id, "actor": run.actor, "attempt": run.attempt}
+        if outcome.failure is None:
+            log(logging.DEBUG, f"job.{outcome.kind}", "", traceback=None, **job)
+        elif change:
+            error_class, message, traceback = outcome.failure
+            level, event = logging.ERROR, f"job.{change.status}"
+            if change.status in ("pending", "scheduled"):
+                level, event = logging.WARNING, "job.retrying"
+                job["retry_in"] = round(change.delay, 3)
+            log(level, event, f"{error_class}: {message}", traceback=traceback, **job)
