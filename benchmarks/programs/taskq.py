@@ -1,0 +1,39 @@
+"""taskq_sa, through its public API and at its default settings."""
+
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.programs.protocol import Countdown, serve, url, versions
+from taskq_sa import Actor, Client, Worker, actor
+
+
+def noop_actor(tick: Callable[[], None] = lambda: None) -> Actor[[], None]:
+    @actor(name="noop")
+    async def noop() -> None:
+        tick()
+
+    return noop
+
+
+def describe() -> dict[str, Any]:
+    return {"versions": versions("taskq-sa", "sqlalchemy", "asyncpg", "uvloop"), "settings": {}}
+
+
+def install() -> None:
+    with Client(url()) as client:
+        client.migrate()
+
+
+def enqueue(jobs: int) -> None:
+    noop = noop_actor()
+    with Client(url()) as client:
+        client.enqueue_many(noop.job() for _ in range(jobs))
+
+
+def work(jobs: int, concurrency: int) -> None:
+    noop = noop_actor(Countdown(jobs).tick)
+    Worker(url(), [noop], concurrency=concurrency).run()
+
+
+if __name__ == "__main__":
+    serve(describe, install, enqueue, work)

@@ -1,0 +1,79 @@
+"""taskq_sa with its claims measured. The worker reports after every `jobs` jobs, which is one round."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from benchmarks.programs.protocol import send, serve, url
+from benchmarks.programs.taskq import describe, enqueue, install, noop_actor
+from taskq_sa import Worker
+from taskq_sa._core import claim, session
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.claim_cursor import Head, Range
+
+Result = tuple[list[claim.Claimed], list[Head]]
+
+_COUNT_EVERY = 20  # Counting buffers takes four more round trips, so few claims do it, and those are not timed.
+_BUFFERS = sa.text(
+    "SELECT pg_stat_get_xact_blocks_fetched(indrelid) + sum(pg_stat_get_xact_blocks_fetched(indexrelid))"
+    " FROM pg_index WHERE indrelid = 'taskq.jobs'::regclass GROUP BY indrelid"
+)
+
+
+class Probe:
+    """Only claims that return jobs count. A latency is the worker's: it includes waiting for the event loop."""
+
+    def __init__(self, round_size: int) -> None:
+        self._size, self._claim = round_size, claim.claim
+        self._begin_round()
+
+    def claim(self, conn: sa.Connection, t: Tables, who: claim.Claimant, ranges: Sequence[Range], limit: int) -> Result:
+        began, claims = time.monotonic(), len(self._seconds) + len(self._buffers)
+        if claims % _COUNT_EVERY == 1:
+            with session.transaction(conn):  # The server resets these counters only between transactions.
+                before = conn.execute(_BUFFERS).scalar_one()
+                result = self._claim(conn, t, who, ranges, limit)
+                samples, sample = self._buffers, float(conn.execute(_BUFFERS).scalar_one() - before)
+        else:
+            result = self._claim(conn, t, who, ranges, limit)
+            samples, sample = self._seconds, time.monotonic() - began
+        if result[0]:
+            samples.append(sample)
+            self._began = min(self._began, began)
+        return result
+
+    def tick(self) -> None:
+        self._left -= 1
+        if not self._left:
+            send(
+                {
+                    "jobs_per_second": self._size / (time.monotonic() - self._began),
+                    "claims_timed": len(self._seconds),
+                    "claim_p50_ms": 1000 * _percentile(self._seconds, 50),
+                    "claim_p99_ms": 1000 * _percentile(self._seconds, 99),
+                    "claim_buffers": statistics.median(self._buffers),
+                }
+            )
+            self._begin_round()
+
+    def _begin_round(self) -> None:
+        self._left, self._began = self._size, math.inf
+        self._seconds: list[float] = []
+        self._buffers: list[float] = []
+
+
+def _percentile(values: list[float], percent: int) -> float:
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+
+
+def work(jobs: int, concurrency: int) -> None:
+    probe = Probe(jobs)
+    claim.claim = probe.claim
+    Worker(url(), [noop_actor(probe.tick)], concurrency=concurrency).run()
+
+
+if __name__ == "__main__":
+    serve(describe, install, enqueue, work)

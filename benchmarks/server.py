@@ -1,0 +1,69 @@
+"""The PostgreSQL server under test, and a fresh database on it for each run."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import click
+import psycopg
+import sqlalchemy as sa
+
+from taskq_sa._embedded import EmbeddedPostgres
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+_REPORTED = ("server_version", "fsync", "synchronous_commit", "full_page_writes", "shared_buffers", "autovacuum")
+
+
+class Server:
+    def __init__(self, url: str, *, embedded: bool) -> None:
+        self._url = sa.make_url(url).set(drivername="postgresql")
+        self.embedded = embedded
+
+    def settings(self) -> dict[str, str]:
+        with self._connect() as conn:
+            return {name: scalar(conn, f"SHOW {name}") for name in _REPORTED}
+
+    @contextmanager
+    def fresh_database(self) -> Iterator[str]:
+        """Yields its URL. A database rather than a schema, so that every queue can keep its default names."""
+        name = f"taskq_bench_{secrets.token_hex(6)}"
+        with self._connect() as conn:
+            conn.execute(f"CREATE DATABASE {name}")
+        try:
+            yield self._url.set(database=name).render_as_string(hide_password=False)
+        finally:
+            with self._connect() as conn:
+                conn.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def _connect(self) -> Connection:
+        return connect(self._url.render_as_string(hide_password=False))
+
+
+@contextmanager
+def open_server(url: str | None) -> Iterator[Server]:
+    with ExitStack() as stack:
+        try:
+            server = Server(url or stack.enter_context(EmbeddedPostgres()).url, embedded=not url)
+            settings = server.settings()
+        except (sa.exc.ArgumentError, psycopg.Error) as error:
+            raise click.ClickException(f"cannot use the server: {error}") from None
+        if "off" in (settings["fsync"], settings["synchronous_commit"]):
+            raise click.ClickException("commits on this server are not durable: turn on fsync and synchronous_commit")
+        yield server
+
+
+def connect(url: str) -> Connection:
+    return psycopg.connect(url, autocommit=True)
+
+
+def scalar(conn: Connection, query: str) -> Any:
+    return conn.execute(query).fetchall()[0][0]
+
+
+def settle(conn: Connection) -> None:
+    """Give a run true statistics, and none of the previous run's dirty pages."""
+    conn.execute("ANALYZE")
+    with suppress(psycopg.errors.InsufficientPrivilege):
+        conn.execute("CHECKPOINT")
