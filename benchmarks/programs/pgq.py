@@ -43,6 +43,7 @@ def work(jobs: int, concurrency: int, pool_size: int = POOL_SIZE, batch_size: in
             manager.entrypoint("noop")(noop)
             await manager.run(batch_size=batch_size or concurrency // 2, max_concurrent_tasks=concurrency)
 
+    countdown.start()
     uvloop.run(main())
 
 

@@ -16,10 +16,12 @@ URL_VARIABLE = "BENCHMARK_URL"  # Not an argument, which would show its password
 
 
 class Countdown:
-    """Make it just before the worker starts, and tick it in each job."""
+    """Start it just before the worker starts, and tick it in each job."""
 
     def __init__(self, jobs: int) -> None:
         self._left = jobs
+
+    def start(self) -> None:
         self._started = time.monotonic()  # One clock for all the processes of a machine.
 
     def tick(self) -> None:

@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+# A worker would load these as it starts. Imports stay off the clock for every queue.
+import asyncpg  # noqa: F401
+import uvloop  # noqa: F401
+
 from benchmarks.programs.protocol import Countdown, serve, url, versions
 from taskq_sa import Actor, Client, Worker, actor
 
@@ -31,7 +35,10 @@ def enqueue(jobs: int) -> None:
 
 
 def work(jobs: int, concurrency: int) -> None:
-    noop = noop_actor(Countdown(jobs).tick)
+    countdown = Countdown(jobs)
+    noop = noop_actor(countdown.tick)
+    noop.job()  # Loads the parts of pydantic that are imported on first use.
+    countdown.start()
     Worker(url(), [noop], concurrency=concurrency).run()
 
 
