@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks import drain, horizon, report
-from benchmarks.contenders import CONTENDERS
+from benchmarks import buffers, drain, horizon, report
+from benchmarks.contenders import CONTENDERS, TASKQ
 from benchmarks.server import open_server
 
 COUNT = click.IntRange(min=1)
@@ -56,6 +56,26 @@ def horizon_command(jobs: int, rounds: int, concurrency: int, url: str | None, o
         results = horizon.measure(server, jobs, rounds, concurrency)
         report.save(out / "horizon.json", server, horizon.VARIANTS, results)
     horizon.draw(out / "horizon.json", out / "horizon.png")
+
+
+@main.command("buffers")
+@click.option("--jobs", type=COUNT, default=200_000)
+@url_option
+@out_option
+def buffers_command(jobs: int, url: str | None, out: Path) -> None:
+    """Buffers of each operation, fresh and under a pin."""
+    out.mkdir(parents=True, exist_ok=True)
+    results = {}
+    with open_server(url) as server:
+        for analyzed in buffers.STATISTICS:
+            with server.fresh_database() as database:
+                result = results[analyzed] = buffers.measure(database, "taskq", jobs, 20_000, analyzed)
+            pairs = (f"{name} {fresh:,.0f} -> {result['pinned'][name]:,.0f}" for name, fresh in result["fresh"].items())
+            slices = result["catch_up"]
+            click.echo(
+                f"analyzed {analyzed}: {', '.join(pairs)}; {len(slices)} calls to catch up, at most {max(slices):,}"
+            )
+        report.save(out / "buffers.json", server, [TASKQ], results)
 
 
 if __name__ == "__main__":

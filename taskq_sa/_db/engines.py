@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 import sqlalchemy as sa
@@ -11,14 +12,14 @@ from sqlalchemy.util import await_only, greenlet_spawn
 
 from taskq_sa._db import url as urls
 from taskq_sa.errors import ConfigurationError
-from taskq_sa.settings import Settings, database_url
+from taskq_sa.settings import Settings
 
 Source = str | sa.URL | sa.Engine | AsyncEngine
 
 T = TypeVar("T")
 
 
-def engine_for(source: Source | None, settings: Settings, *, asynchronous: bool) -> sa.Engine:
+def engine_for(source: Source, settings: Settings, *, asynchronous: bool) -> sa.Engine:
     """The caller's engine, or a new one in autocommit mode. Opens nothing."""
     if isinstance(source, AsyncEngine):
         source = source.sync_engine
@@ -28,17 +29,26 @@ def engine_for(source: Source | None, settings: Settings, *, asynchronous: bool)
                 f"taskq_sa needs PostgreSQL through psycopg or asyncpg, not {source.name}+{source.driver}"
             )
         return source
-    if not isinstance(source, str | sa.URL | None):
+    if not isinstance(source, str | sa.URL):
         raise ConfigurationError(
             f"the database must be a URL or an engine, not a {type(source).__name__}; a session goes in tx="
         )
-    target = urls.parse(
-        database_url() if source is None else source, asynchronous=asynchronous, pgbouncer=settings.pgbouncer
-    )
+    target = urls.parse(source, asynchronous=asynchronous, pgbouncer=settings.pgbouncer)
     options = {"connect_args": target.connect_args, "isolation_level": "AUTOCOMMIT", "hide_parameters": True}
     if asynchronous:
         return create_async_engine(target.url, **options).sync_engine
     return sa.create_engine(target.url, **options)
+
+
+@lru_cache(maxsize=64)
+def address(url: str | sa.URL) -> tuple[str, str]:
+    """The server and the database that a URL names, in a form that can be compared."""
+    try:
+        label = urls.parse(url, asynchronous=False).label
+    except ConfigurationError:  # A caller's URL for another kind of database, or with options of its own.
+        return ("", "") if isinstance(url, str) else (f"{url.get_backend_name()} {url.host}", url.database or "")
+    server, _, database = label.removeprefix("postgresql://").partition("/")
+    return server.rpartition("@")[2].lower().replace("localhost", "127.0.0.1").removesuffix(":5432"), database
 
 
 def with_own_pool(engine: sa.Engine) -> sa.Engine:

@@ -13,7 +13,7 @@ from taskq_sa._core.tables import tables
 from taskq_sa._db import engines, faults
 from taskq_sa._db.deadline import Deadline
 from taskq_sa.errors import ConfigurationError, SchemaError
-from taskq_sa.settings import Settings
+from taskq_sa.settings import Settings, database_url
 
 T = TypeVar("T")
 
@@ -26,11 +26,13 @@ class Database:
     def __init__(self, source: engines.Source | None, settings: Settings, *, asynchronous: bool) -> None:
         self.settings, self.asynchronous = settings, asynchronous
         self.tables = tables(settings.schema)
+        source = database_url() if source is None else source
         self.engine = engines.engine_for(source, settings, asynchronous=asynchronous)
+        self.url = source if isinstance(source, str | sa.URL) else source.url
         if self.engine.dialect.is_async != asynchronous:
             right = "Client" if asynchronous else "AsyncClient"
             raise ConfigurationError(f"this engine is {'not ' if asynchronous else ''}async; give it to {right}")
-        self._borrowed = not isinstance(source, str | sa.URL | None)
+        self._borrowed = not isinstance(source, str | sa.URL)
         # Connections cannot cross a fork or move to another event loop, so each of those gets its own pool.
         self._pools: dict[tuple[int, asyncio.AbstractEventLoop | None], sa.Engine] = {}
         self._born_in = os.getpid()

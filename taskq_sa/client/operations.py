@@ -53,7 +53,7 @@ class Operations:
         rows, queues = self._rows(calls, ids, job_options(given))
         documents = list(enqueue.documents(rows))
         if tx is not None and documents:
-            conn = connection_of(tx, self.db.engine, self._tables.jobs)
+            conn = connection_of(tx, self.db)
             self.db.run_on(conn, lambda conn: self._insert(conn, documents))
             self.hints.send_at_commit(conn, queues)
         elif documents:

@@ -6,6 +6,8 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
 
+from taskq_sa._db.engines import address
+from taskq_sa.client.database import Database
 from taskq_sa.errors import InvalidArgument
 
 Tx = sa.Connection | Session | scoped_session[Any]
@@ -32,14 +34,14 @@ def unwrap(tx: object, *, asynchronous: bool) -> sa.Connection | Session | None:
     raise InvalidArgument(f"tx must be {wanted}, not {type(tx).__name__}{advice}")
 
 
-def connection_of(tx: sa.Connection | Session, engine: sa.Engine, jobs: sa.Table) -> sa.Connection:
-    conn = tx if isinstance(tx, sa.Connection) else tx.connection(bind_arguments={"bind": _bind(tx, engine, jobs)})
+def connection_of(tx: sa.Connection | Session, db: Database) -> sa.Connection:
+    conn = tx if isinstance(tx, sa.Connection) else tx.connection(bind_arguments={"bind": _bind(tx, db)})
     if conn.dialect.name != "postgresql":
         raise InvalidArgument(f"tx is a connection to {conn.dialect.name}, and the queue is in PostgreSQL")
     return conn
 
 
-def _bind(session: Session, engine: sa.Engine, jobs: sa.Table) -> sa.Engine | sa.Connection:
+def _bind(session: Session, db: Database) -> sa.Engine | sa.Connection:
     """The session's only database or, if it has several, the one that is the client's."""
     # Private before SQLAlchemy 2.1.
     others = session.binds if hasattr(session, "binds") else session._Session__binds  # type: ignore[attr-defined]
@@ -48,24 +50,21 @@ def _bind(session: Session, engine: sa.Engine, jobs: sa.Table) -> sa.Engine | sa
         return session.bind
     binds = list(others.values())
     try:
-        binds.insert(0, session.get_bind(clause=sa.insert(jobs)))  # An insert, so that no router picks a replica.
+        binds.insert(
+            0, session.get_bind(clause=sa.insert(db.tables.jobs))
+        )  # An insert, so that no router picks a replica.
     except sa.exc.UnboundExecutionError:
         if not binds:
             raise InvalidArgument("tx is a session that is bound to no database") from None
     binds = list(dict.fromkeys(binds))
-    matches = [bind for bind in binds if bind.engine.pool is engine.pool]
-    matches = matches or [bind for bind in binds if _address(bind.engine) == _address(engine)]
+    matches = [bind for bind in binds if bind.engine.pool is db.engine.pool]
+    matches = matches or [bind for bind in binds if address(bind.engine.url) == address(db.url)]
     if len(matches) == 1:
         return matches[0]
     # One bind may reach the client's database by another address, such as a pooler's.
-    if len(binds) == 1 and (not routes_itself or engine.url.database in (None, binds[0].engine.url.database)):
+    if len(binds) == 1 and (not routes_itself or address(db.url)[1] in ("", address(binds[0].engine.url)[1])):
         return binds[0]
     raise InvalidArgument(
         "tx is a session with several binds, and it is not clear which one holds the queue; give the client that "
         "bind's engine, or pass tx=session.connection(bind_arguments={'bind': engine})"
     )
-
-
-def _address(engine: sa.Engine) -> tuple[object, ...]:
-    url = engine.url
-    return url.host or url.query.get("host"), url.port or 5432, url.database
