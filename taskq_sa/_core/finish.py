@@ -16,11 +16,12 @@ from taskq_sa._core.sql import (
     Expression,
     Row,
     Select,
-    array,
+    among_ids,
+    by_id,
     const,
     hidden,
+    id_list,
     interval,
-    json_param,
     json_rows,
     param,
     unlocked,
@@ -34,9 +35,10 @@ _RELEASED = {"locked_by_worker": sa.null(), "lock_expires_at": sa.null()}
 
 
 def succeed(conn: sa.Connection, t: Tables, worker_id: UUID, outcomes: Sequence[Outcome]) -> int:
-    """The fast path, for first tries that succeeded: one statement that writes the job rows and nothing else."""
-    ids, claim_nos, _, results, *_ = map(list, zip(*outcomes, strict=True))
-    return conn.execute(_succeed(t), values(ids=ids, claim_nos=claim_nos, results=results, worker=worker_id)).rowcount
+    """The fast path, for jobs that succeeded on their first claim: one statement that writes only their rows."""
+    results = ",".join([f'"{outcome.job_id}":{outcome.result}' for outcome in outcomes if outcome.result])
+    given = values(ids=id_list([outcome.job_id for outcome in outcomes]), results=f"{{{results}}}", worker=worker_id)
+    return conn.execute(_succeed(t), given).rowcount
 
 
 def settle(
@@ -44,7 +46,7 @@ def settle(
 ) -> list[tuple[Outcome, Change]]:
     """Write outcomes of any kind, in the caller's transaction. Passes over locked rows and those not owned."""
     by_claim = {(outcome.job_id, outcome.claim_no): outcome for outcome in outcomes}
-    rows = conn.execute(_lock_owned(t), values(ids=[outcome.job_id for outcome in outcomes], worker=worker_id))
+    rows = conn.execute(_lock_owned(t), values(ids=id_list([outcome.job_id for outcome in outcomes]), worker=worker_id))
     owned = [(by_claim[row.id, row.claim_no], row) for row in rows if (row.id, row.claim_no) in by_claim]
     return settle_locked(conn, t, owned, max_crashes)
 
@@ -72,13 +74,13 @@ def settle_locked(
     if attempts:
         conn.execute(_record_attempts(t), values(attempts=json.dumps(attempts)))
     if changes:
-        conn.execute(_apply(t), values(ids=list(changes), changes=json.dumps(changes)))
+        conn.execute(_apply(t), values(ids=id_list(changes), changes=json.dumps(changes)))
     return settled
 
 
 def still_owned(conn: sa.Connection, t: Tables, worker_id: UUID, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """After a write: the outcomes whose rows were locked, and must be written later."""
-    rows = conn.execute(_owned(t), values(ids=[outcome.job_id for outcome in outcomes], worker=worker_id))
+    rows = conn.execute(_owned(t), values(ids=id_list([outcome.job_id for outcome in outcomes]), worker=worker_id))
     owned = {(row.id, row.claim_no) for row in rows}
     return [outcome for outcome in outcomes if (outcome.job_id, outcome.claim_no) in owned]
 
@@ -87,12 +89,7 @@ def owned_by_worker(t: Tables) -> tuple[Expression, ...]:
     """Running jobs among the parameter `ids` that the parameter `worker` holds."""
     job = t.jobs.c
     mine = job.locked_by_worker == param("worker", sa.Uuid)
-    return job.id == sa.any_(array("ids", sa.Uuid)), job.status == hidden("running"), mine
-
-
-def claim_matches(t: Tables) -> Expression:
-    """The row's claim number is the one that the parameter `claim_nos` gives for its id."""
-    return t.jobs.c.claim_no == _for_this_job(t, array("claim_nos", sa.Integer))
+    return among_ids(job.id), job.status == hidden("running"), mine
 
 
 def lock_running(t: Tables, *conditions: Expression) -> Select:
@@ -101,15 +98,10 @@ def lock_running(t: Tables, *conditions: Expression) -> Select:
     return unlocked(sa.select(job.id.cast(sa.Text).label("id"), *columns).where(*conditions))
 
 
-def _for_this_job(t: Tables, items: Expression) -> Expression:
-    # Not a join with unnest, which can become a walk of the whole primary key.
-    return sa.Grouping(items)[func.array_position(array("ids", sa.Uuid), t.jobs.c.id)]
-
-
 @cache
 def _succeed(t: Tables) -> sa.Update:
-    result = _for_this_job(t, array("results", sa.Text)).cast(JSONB)
-    done = t.update_unlocked(*owned_by_worker(t), claim_matches(t))
+    result = by_id("results", t.jobs.c.id)
+    done = t.update_unlocked(*owned_by_worker(t), t.jobs.c.claim_no == const(1))
     return done.values(status=const("succeeded"), finished_at=NOW, result=result, timer_xid=sa.null(), **_RELEASED)
 
 
@@ -126,10 +118,9 @@ def _lock_owned(t: Tables) -> Select:
 @cache
 def _apply(t: Tables) -> sa.Update:
     job = t.jobs.c
-    changes = sa.select(json_param("changes")).scalar_subquery()
 
     def field(name: str, kind: Any = sa.Text) -> Expression:
-        return func.jsonb_extract_path_text(changes, job.id.cast(sa.Text), const(name)).cast(kind)
+        return by_id("changes", job.id).op("->>")(const(name)).cast(kind)
 
     # A finished job has no delay, which makes both of its stamps null.
     again = waiting_until(NOW + interval(field("delay", sa.Double)))
@@ -139,7 +130,7 @@ def _apply(t: Tables) -> sa.Update:
     }
     return (
         sa.update(t.jobs)
-        .where(job.id == sa.any_(array("ids", sa.Uuid)))
+        .where(among_ids(job.id))
         .values(
             status=sa.case((field("delay").is_(None), field("status")), else_=again["status"]),
             ready_xid=again["ready_xid"],

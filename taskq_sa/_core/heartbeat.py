@@ -12,7 +12,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from taskq_sa._core import finish
 from taskq_sa._core.claim import Claimant, Claimed
-from taskq_sa._core.sql import NOW, STAMP, Select, array, const, interval, json_param, param, values
+from taskq_sa._core.sql import NOW, STAMP, Select, array, by_id, const, id_list, interval, json_param, param, values
 from taskq_sa._core.tables import Tables
 
 _LEASE_END = NOW + interval(param("lease", sa.Double))
@@ -50,9 +50,8 @@ def homes_elsewhere(conn: sa.Connection, t: Tables, profile: Profile) -> dict[st
 
 def renew(conn: sa.Connection, t: Tables, who: Claimant, jobs: Sequence[Claimed]) -> dict[tuple[str, int], Lease]:
     """Extend the leases. A claim, as (id, claim number), that is missing from the answer is no longer ours."""
-    # Of two claims of one job, the first in the array is the one that is matched.
-    jobs = sorted(jobs, key=lambda job: -job.claim_no)
-    given = values(ids=[job.id for job in jobs], claim_nos=[job.claim_no for job in jobs])
+    latest = dict(sorted((job.id, job.claim_no) for job in jobs))
+    given = values(ids=id_list(latest), claim_nos=json.dumps(latest))
     rows = conn.execute(_renew(t), given | values(worker=who.worker_id, lease=who.lease))
     return {(row.id, row.claim_no): Lease(row.renewed) for row in rows}
 
@@ -81,7 +80,7 @@ def _beat(t: Tables) -> sa.Insert:
 @cache
 def _renew(t: Tables) -> Select:
     job = t.jobs.c
-    owned = *finish.owned_by_worker(t), finish.claim_matches(t)
+    owned = *finish.owned_by_worker(t), job.claim_no == by_id("claim_nos", job.id).cast(sa.Integer)
     renewed = t.update_unlocked(*owned).values(lock_expires_at=_LEASE_END, timer_xid=STAMP).returning(job.id).cte()
     was_renewed = job.id == sa.any_(func.array(sa.select(renewed.c.id).scalar_subquery()))
     return sa.select(job.id.cast(sa.Text).label("id"), job.claim_no, was_renewed.label("renewed")).where(*owned)

@@ -1,5 +1,6 @@
 """Small expressions that the statements share."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -51,6 +52,22 @@ def json_rows(name: str, **columns: Any) -> sa.TableValuedAlias:
     """The objects of a JSON array as rows: one parameter for any number of rows, and fast on every driver."""
     typed = (sa.column(column, kind) for column, kind in columns.items())
     return func.jsonb_to_recordset(json_param(name)).table_valued(*typed).render_derived(name, with_types=True)
+
+
+def id_list(ids: Iterable[str]) -> str:
+    """The value for `among_ids`. As one string it costs a fraction of what any driver takes to encode a list."""
+    return f"{{{','.join(ids)}}}"
+
+
+def among_ids(column: Expression) -> Expression:
+    # In a subquery, the cast happens once and not for each row.
+    ids = sa.select(param("ids", sa.Text).cast(ARRAY(sa.Uuid))).scalar_subquery()
+    return column == sa.any_(ids.cast(ARRAY(sa.Uuid)))
+
+
+def by_id(name: str, job_id: Expression) -> Expression:
+    """A row's entry in a JSON object keyed by id. A join in its place could become a walk of the primary key."""
+    return sa.select(json_param(name)).scalar_subquery().op("->", return_type=JSONB)(job_id.cast(sa.Text))
 
 
 def interval(seconds: Expression) -> Expression:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from taskq_sa._codec.failures import Failure
 from taskq_sa._core import events, finish, timers
-from taskq_sa._core.sql import STAMP, Select, const, values
+from taskq_sa._core.sql import STAMP, Select, const, id_list, values
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.outcomes import Outcome
 
@@ -20,12 +20,12 @@ class Swept(NamedTuple):
 
 
 def promote(conn: sa.Connection, t: Tables, ids: Collection[str]) -> list[Swept]:
-    return [Swept(*row) for row in conn.execute(_promote(t), values(ids=list(ids)))]
+    return [Swept(*row) for row in conn.execute(_promote(t), values(ids=id_list(ids)))]
 
 
 def reclaim(conn: sa.Connection, t: Tables, ids: Collection[str], max_crashes: int) -> list[Swept]:
     """Take back the jobs whose leases have run out, in the caller's transaction."""
-    rows = conn.execute(_lock_expired(t), values(ids=list(ids))).all()
+    rows = conn.execute(_lock_expired(t), values(ids=id_list(ids))).all()
     runs = []
     for row in rows:
         failure = Failure("WorkerCrashed", f"worker {row.locked_by_worker} stopped renewing this job's lease")

@@ -9,7 +9,19 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Select, array, const, hidden, interval, param, values
+from taskq_sa._core.sql import (
+    NOW,
+    TIMESTAMP,
+    Expression,
+    Select,
+    among_ids,
+    const,
+    hidden,
+    id_list,
+    interval,
+    param,
+    values,
+)
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.due_cursor import Moment
 from taskq_sa._policy.stamps import Span, key_of, split_key
@@ -39,7 +51,7 @@ def late(conn: sa.Connection, t: Tables, timer: Timer, stamps: Span, due_by: dat
 
 
 def still_due(conn: sa.Connection, t: Tables, timer: Timer, ids: Collection[str]) -> set[str]:
-    return set(conn.scalars(_still_due(t, timer), values(ids=list(ids))))
+    return set(conn.scalars(_still_due(t, timer), values(ids=id_list(ids))))
 
 
 def next_due_in(conn: sa.Connection, t: Tables, timer: Timer, after: datetime, within: float) -> float:
@@ -50,7 +62,7 @@ def next_due_in(conn: sa.Connection, t: Tables, timer: Timer, after: datetime, w
 
 def due_among_ids(t: Tables, timer: Timer) -> tuple[Expression, ...]:
     job = t.jobs.c
-    return job.id == sa.any_(array("ids", sa.Uuid)), job.status == hidden(timer.status), job[timer.column] <= NOW
+    return among_ids(job.id), job.status == hidden(timer.status), job[timer.column] <= NOW
 
 
 def _indexed(t: Tables, timer: Timer, *columns: Expression) -> Select:

@@ -45,7 +45,7 @@ class Change(NamedTuple):
 def decide(outcome: Outcome, tally: Tally, *, max_attempts: int, max_crashes: int) -> Change:
     match outcome.kind:
         case "succeeded":
-            return Change("succeeded", tally, recorded_as="succeeded")
+            return Change("succeeded", tally, recorded_as="succeeded" if tally.attempt > 1 else None)
         case "errored" | "failed":
             tally = tally._replace(failures=tally.failures + 1)
             if outcome.kind == "failed" or tally.failures >= max_attempts:

@@ -30,6 +30,9 @@ class Claimer:
 
     def hint(self) -> None:
         self._feed.hurry()
+        self.wake()
+
+    def wake(self) -> None:
         self._hinted.set()
 
     async def run(self, until_idle: bool) -> None:

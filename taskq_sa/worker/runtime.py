@@ -117,7 +117,7 @@ class Runtime:
         if not self.stopping:
             log(logging.INFO, "worker.stopping", "finishing the running jobs", running=len(self.runner.active))
         self.stopping = True
-        self.claimer.hint()
+        self.claimer.wake()
         self.claimer.room.set()
 
     def soon(self, function: Callable[..., object], *args: object) -> None:
@@ -127,8 +127,10 @@ class Runtime:
     def written(self, changes: list[Change]) -> None:
         """A batch of outcomes is stored. `changes` leaves out the plain successes."""
         self.claimer.room.set()
-        if any(change.status == "pending" for change in changes) or (self._until_idle and not self.ledger.runs):
+        if any(change.status == "pending" for change in changes):
             self.claimer.hint()
+        elif self._until_idle and not self.ledger.runs:
+            self.claimer.wake()
         if any(0 < change.delay < self.settings.sweep_interval for change in changes):
             self._maintenance.wake()
 

@@ -1,6 +1,7 @@
 """The `Worker` that users make."""
 
 import asyncio
+import gc
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -48,7 +49,7 @@ class Worker:
         """Work until SIGTERM, SIGINT or `stop()`, or until no job is due, then finish the running jobs."""
         if _in_a_loop():
             raise ConfigurationError("Worker.run() blocks; inside an event loop, use `async with worker`")
-        with _signals_call(self.stop), asyncio.Runner(loop_factory=_loop_factory()) as runner:
+        with _signals_call(self.stop), _heap_frozen(), asyncio.Runner(loop_factory=_loop_factory()) as runner:
             loop = runner.get_loop()
             life = loop.create_task(self._live(until_idle))
             while not life.done():
@@ -105,6 +106,19 @@ def _signals_call(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """Keeps the garbage collector from walking all that was imported, which stalls the loop for tens of ms."""
+    if gc.get_freeze_count():  # The application does this itself.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _in_a_loop() -> bool:

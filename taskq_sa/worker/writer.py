@@ -115,8 +115,8 @@ class Writer:
         t, me, max_crashes = self._runtime.tables, self._runtime.claimant.worker_id, self._runtime.settings.max_crashes
         plain: list[Outcome] = []
         others: list[Outcome] = []
-        for run, outcome in batch:
-            (plain if outcome.kind == "succeeded" and run.attempt == 1 else others).append(outcome)
+        for _, outcome in batch:
+            (plain if outcome.kind == "succeeded" and outcome.claim_no == 1 else others).append(outcome)
         unsure = plain if plain and link.run(finish.succeed, t, me, plain) < len(plain) else []
         settled = dict(link.transact(finish.settle, t, me, others, max_crashes)) if others else {}
         unsure += [outcome for outcome in others if outcome not in settled]
