@@ -12,6 +12,7 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from taskq_sa._db.url import parse
+from taskq_sa._embedded import EmbeddedPostgres
 from taskq_sa.errors import ConfigurationError
 
 DRIVERS = {
@@ -30,8 +31,11 @@ def no_libpq_environment(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def server(database_url):
-    return make_url(database_url)
+def server(database_url, no_libpq_environment, monkeypatch):
+    url = make_url(database_url)
+    if url.password:
+        monkeypatch.setenv("PGPASSWORD", url.password)
+    return url
 
 
 @pytest.fixture(params=DRIVERS)
@@ -95,7 +99,7 @@ def libpq(url):
         "postgres@/{database}?host={host}:1&host={place}",
         "postgres@/{database}?host={host},{host}&port=1,{port}",
         "{base}?sslmode=prefer&channel_binding=prefer&gssencmode=disable&connect_timeout=0",
-        "{base}?ssl=disable&timeout=2.5&command_timeout=5&prepared_statement_cache_size=5&password=a@b&sslpassword=c",
+        "{base}?ssl=disable&timeout=2.5&command_timeout=5&prepared_statement_cache_size=5&sslpassword=a@b",
         "{base}?hostaddr={host}&load_balance_hosts=random",
     ],
 )
@@ -113,13 +117,16 @@ def test_keyword_strings_and_url_objects_connect(server, asynchronous):
         assert found == "a b"
 
 
-def test_unix_sockets_connect(ask):
-    directory = ask("{base}", "SHOW unix_socket_directories").split(",")[0]
-    if not os.access(directory, os.X_OK):
-        pytest.skip("the server has no Unix socket within reach")
-    local = "SELECT inet_server_addr() IS NULL"
-    assert ask(f"postgres@:{{port}}/{{database}}?host={directory}", local)
-    assert ask(f"postgres@{quote(directory, safe='')}:{{port}}/{{database}}", local)
+@pytest.fixture(scope="module")
+def socket_server():
+    with EmbeddedPostgres(settings={"unix_socket_directories": "/tmp"}) as server:
+        yield make_url(server.url)
+
+
+def test_unix_sockets_connect(ask, socket_server):
+    login, port, local = f"postgres:{socket_server.password}", socket_server.port, "SELECT inet_server_addr() IS NULL"
+    assert ask(f"{login}@:{port}/postgres?host=/tmp", local)
+    assert ask(f"{login}@%2Ftmp:{port}/postgres", local)
 
 
 def test_an_empty_url_uses_the_environment(ask, server, monkeypatch):
@@ -176,7 +183,7 @@ def test_required_tls_never_falls_back_to_plain_text(ask, query):
         ask("{base}?" + query)
 
 
-@pytest.mark.parametrize("query", ["channel_binding=require", "require_auth=scram-sha-256"])
+@pytest.mark.parametrize("query", ["channel_binding=require", "require_auth=gss"])
 def test_demands_on_authentication_hold(ask, query):
     with pytest.raises(OperationalError, match=r"channel binding|authentication method"):
         ask("{base}?" + query)
