@@ -75,7 +75,7 @@ class Probe:
         self.who = Claimant(uuid.uuid4(), [noop.name], _LEASE)
         self.feed = Feed(t, self.who, [noop.queue], {noop.name: noop._options})
         self.promotion = DueSweep(t, settings, timers.DELAY, lambda link, ids: link.run(sweeps.promote, t, ids))
-        self.reclaim = DueSweep(t, settings, timers.LEASE, lambda link, ids: link.run(sweeps.reclaim, t, ids, 1000))
+        self.reclaim = DueSweep(t, settings, timers.LEASE, lambda link, ids: link.run(sweeps.reclaim, t, ids, settings))
 
     def claim(self) -> list[Claimed]:
         self.feed.hurry()

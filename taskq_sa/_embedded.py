@@ -177,8 +177,10 @@ class EmbeddedPostgres:
 
     def _serve(self) -> None:
         pid_file = self._data / "postmaster.pid"
-        address = {"listen_addresses": "127.0.0.1", "port": str(self._port), "unix_socket_directories": ""}
-        options = [f"--{name}={value}" for name, value in (self._settings | address).items()]
+        address = {"listen_addresses": "127.0.0.1", "port": str(self._port)}
+        options = [
+            f"--{name}={value}" for name, value in ({"unix_socket_directories": ""} | self._settings | address).items()
+        ]
         with self._await_vacancy() as lock:
             pid_file.unlink(missing_ok=True)  # Stale, but PostgreSQL would believe it if the id has been reused.
             process = self._spawn("postgres", self._data, options, lock)

@@ -4,8 +4,11 @@ import json
 import logging
 import re
 import time
+from contextlib import suppress
 
 logger = logging.getLogger("taskq_sa")
+
+LOG_FORMAT = "%(asctime)s %(levelname)-7s %(message)s"
 
 _last_logged: dict[str, float] = {}
 
@@ -16,7 +19,8 @@ def log(level: int, event: str, message: str = "", *, traceback: str | None = No
         line = " ".join(part for part in (event, printable(message), pairs) if part)
         # Indented, so that a line break in an exception's message cannot pass for a record of its own.
         line += "".join(f"\n    {printable(part)}" for part in (traceback or "").splitlines())
-        logger.log(level, "%s", line, extra={"event": event, "fields": fields})
+        with suppress(Exception):  # A host's broken filter or handler must not end one of the worker's loops.
+            logger.log(level, "%s", line, extra={"event": event, "fields": fields})
 
 
 def log_sparingly(level: int, event: str, message: str = "", *, traceback: str | None = None) -> None:

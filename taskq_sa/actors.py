@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, ParamSpec, Protocol, Unpack, overload
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+from pydantic import PydanticUndefinedAnnotation
 from typing_extensions import TypeVar
 
 from taskq_sa import _checks
@@ -94,13 +94,19 @@ class Actor(Generic[P, T, R]):
             raise ConfigurationError(f"actor {self.name}: a generator would never run; return a list")
         if any(p.kind is p.VAR_POSITIONAL for p in parameters):
             raise ConfigurationError(f"actor {self.name}: arguments are stored by name, so *args cannot work")
+        if self._is_async and "executor" in self._options:
+            raise ConfigurationError(f"actor {self.name}: an async actor runs on the loop, so it takes no executor")
+        self._failure_handler: AnyActor | None = self._options.get("on_failure")
+        if self._failure_handler is not None:
+            self._check_failure_handler(self._failure_handler)
+            self._options["on_failure"] = self._failure_handler.name
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._positional_only = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
         try:
             _ = self._codecs
         except ConfigurationError as error:
             # An annotation may name a class that is defined further down; the first use tries again.
-            if not isinstance(error.__cause__, NameError):
+            if not isinstance(error.__cause__, NameError | AttributeError):
                 raise
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -122,6 +128,21 @@ class Actor(Generic[P, T, R]):
     def __repr__(self) -> str:
         return f"<Actor {self.name}>"
 
+    def _check_failure_handler(self, handler: object) -> None:
+        """It gets this actor's payload, so it must take every argument, and need none that may be absent."""
+        if not isinstance(handler, Actor):
+            raise ConfigurationError(f"actor {self.name}: on_failure must be an actor; is @actor missing?")
+        ours, theirs = self._signature.parameters, handler._signature.parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in theirs.values())
+        misfits = [] if takes_any else [name for name in ours if name not in theirs]
+        required = (name for name, p in theirs.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD)
+        misfits += [name for name in required if name not in ours or ours[name].default is not ours[name].empty]
+        if misfits:
+            raise ConfigurationError(
+                f"actor {self.name}: on_failure must have the same parameters and defaults, "
+                f"but {handler.name} differs in {', '.join(misfits)}"
+            )
+
     def _refuse_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         twice = [name for name in self._positional[: len(args)] if name in kwargs]
         if twice:
@@ -138,11 +159,11 @@ class Actor(Generic[P, T, R]):
     def _codecs(self) -> tuple[Codec, Codec]:
         try:
             return codecs_for(self._function, self._signature)
-        except (NameError, PydanticUndefinedAnnotation) as error:
+        except (NameError, AttributeError, PydanticUndefinedAnnotation) as error:
             raise ConfigurationError(
                 f"actor {self.name}: its annotations must resolve at run time, at module level: {_first(error)}"
             ) from error
-        except (PydanticUserError, TypeError) as error:
+        except Exception as error:
             raise ConfigurationError(
                 f"actor {self.name}: a parameter or the result has a type that JSON cannot hold: {_first(error)}"
             ) from None

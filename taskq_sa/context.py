@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import json
+import threading
+import time
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, TypeVar, cast, overload
 from uuid import UUID
+
+from sqlalchemy.util import greenlet_spawn
 
 from taskq_sa import _checks
 from taskq_sa._checks import Duration
-from taskq_sa.errors import NoCurrentJob
+from taskq_sa._codec.storable import Unstorable, refuse_oversize
+from taskq_sa._codec.typed import Codec, step_codec
+from taskq_sa.errors import InvalidArgument, LeaseLost, NoCurrentJob, ResultValidationError, TaskQError
 
 if TYPE_CHECKING:
     from taskq_sa._core.claim import Claimed
+    from taskq_sa.actors import AnyActor
     from taskq_sa.client import AsyncClient, Client
+    from taskq_sa.client.transactions import AsyncTx, Tx
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Snooze(BaseException):
@@ -24,23 +38,41 @@ class Snooze(BaseException):
         super().__init__(self.delay)
 
 
+class JobStopped(BaseException):
+    """What `checkpoint` raises. Let it pass: the worker knows why the job was stopped."""
+
+
 class Host(Protocol):
-    """What a job needs from the process that runs it."""
+    """What a job needs from the process that runs it. With `awaited`, a call runs in the greenlet bridge."""
+
+    max_size: int
 
     @property
     def client(self) -> Client: ...
     @property
     def aclient(self) -> AsyncClient: ...
+    def beat(self, job: JobContext) -> None: ...
+    def load_steps(self, job: JobContext, awaited: bool) -> dict[str, str]: ...
+    def record_step(self, job: JobContext, name: str, value: str, awaited: bool) -> str | None: ...
+    def complete(self, job: JobContext, tx: object, result: str | None, awaited: bool) -> Callable[[], bool]: ...
 
 
 class JobContext:
     """The running job, as `current_job()` returns it."""
 
-    __slots__ = ("_claimed", "_host", "_metadata")
+    # Defaults of the class, so that the many jobs that use none of this pay nothing for it.
+    _metadata: dict[str, Any] | None = None
+    _stop: str | None = None  # Why the job was asked to stop.
+    _was_told = False  # Whether its code has learnt of that.
+    _event: threading.Event | asyncio.Event | None = None
+    _beat_at = 0.0
+    _steps: dict[str, str] | None = None
+    _step_names: frozenset[str] = frozenset()
+    _fatal: TaskQError | None = None  # Fails the job for good, even if its code catches it.
+    _has_completed = False
 
-    def __init__(self, claimed: Claimed, host: Host) -> None:
-        self._claimed, self._host = claimed, host
-        self._metadata: dict[str, Any] | None = None
+    def __init__(self, claimed: Claimed, declared: AnyActor, host: Host) -> None:
+        self._claimed, self._declared, self._host = claimed, declared, host
 
     @property
     def id(self) -> UUID:
@@ -56,12 +88,17 @@ class JobContext:
 
     @property
     def attempt(self) -> int:
-        """1 on the first run. A failure or a crash raises it; a snooze does not."""
+        """1 on the first run. A failure or a crash raises it; a snooze or a deploy does not."""
         return self._claimed.attempt
 
     @property
     def max_attempts(self) -> int:
         return self._claimed.max_attempts
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt, for a service that ignores a request that it has seen."""
+        return self._claimed.id
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -79,8 +116,133 @@ class JobContext:
         """A client for the worker's database, for async actors."""
         return self._host.aclient
 
+    @property
+    def cancellation_requested(self) -> bool:
+        """Whether the job should stop. One that has seen True counts as stopped, even if it then returns."""
+        if self._stop:
+            self._was_told = True
+        return self._was_told
+
+    @property
+    def cancel_event(self) -> Any:
+        """Set when the job should stop: an `asyncio.Event` in an async actor, and else a `threading.Event`."""
+        event = self._event
+        if event is None:
+            event = vars(self).setdefault("_event", asyncio.Event() if self._declared._is_async else threading.Event())
+            if self.cancellation_requested:
+                event.set()
+        return event
+
+    def checkpoint(self) -> None:
+        """A safe place to stop: raises if the job was cancelled, timed out or is being handed back."""
+        if self.cancellation_requested:
+            raise JobStopped(self._stop)
+        self._beat_at = time.monotonic()
+        self._host.beat(self)
+
+    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call the function unless an earlier attempt has, and return the value that was recorded."""
+        name, codec, stored = self._before_step(name, function, False)
+        if stored is None:
+            stored = self._record_step(name, codec, function(*args, **kwargs), False)
+        return cast(T, self._decoded(codec, stored))
+
+    @overload
+    async def astep(
+        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def astep(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def astep(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`step` for async actors. What the function returns is awaited if it can be."""
+        name, codec, stored = await greenlet_spawn(self._before_step, name, function, True)
+        if stored is None:
+            value = function(*args, **kwargs)
+            value = await value if inspect.isawaitable(value) else value
+            recording = asyncio.ensure_future(greenlet_spawn(self._record_step, name, codec, value, True))
+            try:
+                stored = await asyncio.shield(recording)
+            except asyncio.CancelledError:
+                await asyncio.gather(recording, return_exceptions=True)  # The work is done, so keep its record.
+                raise
+        return self._decoded(codec, stored)
+
+    def complete(self, *, tx: Tx, result: Any = None) -> None:
+        """Succeed when `tx` commits, with all else that it wrote. Raises `LeaseLost` if the job is not ours."""
+        self._completed(self._host.complete(self, tx, self._encoded_result(result), False))
+
+    async def acomplete(self, *, tx: AsyncTx, result: Any = None) -> None:
+        """`complete` for async actors."""
+        await greenlet_spawn(self._completed, self._host.complete(self, tx, self._encoded_result(result), True))
+
     def __repr__(self) -> str:
         return f"<JobContext {self.actor} {self.id} attempt {self.attempt}>"
+
+    def _ask_to_stop(self, reason: str) -> None:
+        self._stop = reason
+        if self._event:
+            self._was_told = True
+            self._event.set()
+
+    def _before_step(self, name: str, function: Callable[..., Any], awaited: bool) -> tuple[str, Codec, str | None]:
+        try:
+            name = _checks.name("a step's name", name)
+            if name in self._step_names:
+                raise InvalidArgument(f"the step {name!r} ran twice in one attempt; give each step its own name")
+        except InvalidArgument as error:
+            self._fail(error)
+        if self._steps is None:
+            self._steps = self._host.load_steps(self, awaited) if self._claimed.claim_no > 1 else {}
+        self.checkpoint()
+        stored = self._steps.get(name)
+        if stored is not None:
+            self._step_names |= {name}
+        return name, step_codec(function), stored
+
+    def _record_step(self, name: str, codec: Codec, value: object, awaited: bool) -> str:
+        # A step that raised is not here, so the job's own code may try it again.
+        if name in self._step_names:
+            self._fail(InvalidArgument(f"the step {name!r} ran twice in one attempt; give each step its own name"))
+        self._step_names |= {name}
+        stored = self._host.record_step(self, name, self._encoded(codec, value, f"the step {name!r}: "), awaited)
+        if stored is None:
+            raise LeaseLost(f"the step {name!r} was not recorded, as job {self.id} is no longer this run's")
+        self._beat_at = time.monotonic()
+        return stored
+
+    def _completed(self, write: Callable[[], bool]) -> None:
+        try:
+            is_ours = write()
+        except InvalidArgument as error:
+            self._fail(error)
+        if not is_ours:
+            raise LeaseLost(f"job {self.id} is no longer this run's; roll the transaction back")
+        self._has_completed = True
+
+    def _encoded_result(self, value: object) -> str | None:
+        return None if value is None else self._encoded(self._declared._codecs[1], value)
+
+    def _encoded(self, codec: Codec, value: object, context: str = "") -> str:
+        try:
+            if inspect.iscoroutine(value):
+                value.close()
+                raise Unstorable("result is a coroutine that was never awaited; is a sync function hiding it?")
+            text = codec.encode(value)
+            refuse_oversize("result", text, self._host.max_size)
+        except Exception as error:
+            # The work is done, so running it again would be wrong.
+            self._fail(ResultValidationError(f"{context}{error}"))
+        return text
+
+    def _decoded(self, codec: Codec, text: str) -> object:
+        try:
+            return codec.decode(text)
+        except Unstorable as error:
+            self._fail(ResultValidationError(f"a recorded step no longer fits its function: {error}"))
+
+    def _fail(self, error: TaskQError) -> NoReturn:
+        self._fatal = error
+        raise error from None
 
 
 running: ContextVar[JobContext] = ContextVar("taskq_sa.job")

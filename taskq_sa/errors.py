@@ -54,3 +54,11 @@ class JobFailed(TaskQError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.job,)
+
+
+class JobTimeout(TaskQError, TimeoutError):
+    """An attempt passed its `timeout` or `heartbeat_timeout`. List it in `non_retryable` to make that final."""
+
+
+class LeaseLost(TaskQError):
+    """The job is no longer this run's, so nothing that the run did may be committed."""

@@ -64,6 +64,8 @@ class Job:
     finished_at: datetime | None
     locked_by_worker: UUID | None
     lock_expires_at: datetime | None
+    deadline_at: datetime | None
+    cancel_phase: int
     error_class: str | None
     error_message: str | None
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypedDict
 
 from taskq_sa import _checks
@@ -21,6 +22,16 @@ class ClientSettings(TypedDict, total=False):
 class WorkerSettings(ClientSettings, total=False):
     lock_lease: Duration | None
     heartbeat_interval: Duration | None
+    max_heartbeat_failures: int | None
+    cancellation_grace_period: Duration | None
+    cleanup_grace_period: Duration | None
+    supervisor_grace: Duration | None
+    max_jobs: int | None
+    max_time: Duration | None
+    max_memory: int | str | None
+    labels: Collection[str] | None
+    stall_threshold: Duration | None
+    watchdog_timeout: Duration | None
     max_crashes: int | None
     poll_interval: Duration | None
     listen: bool | None
@@ -40,6 +51,16 @@ class Settings:
     concurrency: int = 8
     lock_lease: float = 60.0
     heartbeat_interval: float = 10.0
+    max_heartbeat_failures: int = 3
+    cancellation_grace_period: float = 30.0
+    cleanup_grace_period: float = 10.0
+    supervisor_grace: float | None = None
+    max_jobs: int | None = None
+    max_time: float | None = None
+    max_memory: int | None = None
+    labels: tuple[str, ...] = ()
+    stall_threshold: float = 0.5
+    watchdog_timeout: float = 600.0
     max_crashes: int = 5
     poll_interval: float = 1.0
     listen: bool = True
@@ -52,6 +73,11 @@ class Settings:
     def call_timeout(self) -> float:
         """How long a worker waits for one claim or one batch of outcomes."""
         return min(max(self.lock_lease / 3, 2.0), 20.0)
+
+    @property
+    def isolate_after(self) -> float:
+        """Seconds after the last renewal at which a worker stops its jobs: when its last allowed try has failed."""
+        return (self.max_heartbeat_failures + 1) * self.heartbeat_interval
 
     @property
     def leader_lease(self) -> float:
@@ -68,6 +94,8 @@ def worker_settings(given: Mapping[str, object]) -> Settings:
     lease = values.get("lock_lease", Settings.lock_lease)
     values.setdefault("heartbeat_interval", lease / 6)
     values.setdefault("sweep_interval", min(Settings.sweep_interval, lease / 6))
+    beats = int(lease / values["heartbeat_interval"] + 1e-9)
+    values.setdefault("max_heartbeat_failures", max(1, min(Settings.max_heartbeat_failures, beats - 2)))
     settings = Settings(**values)
     _refuse_contradictions(settings)
     return settings
@@ -93,6 +121,12 @@ def _refuse_contradictions(settings: Settings) -> None:
             f"a lease must outlast three heartbeats, but 3 x heartbeat_interval ({beat:g} s) = {3 * beat:g} s "
             f"is more than lock_lease ({lease:g} s)"
         )
+    if settings.isolate_after + beat > lease + 1e-9:
+        failures = settings.max_heartbeat_failures
+        raise ConfigurationError(
+            f"a worker must have time to stop its jobs, but (max_heartbeat_failures ({failures}) + 2) x "
+            f"heartbeat_interval ({beat:g} s) = {(failures + 2) * beat:g} s is more than lock_lease ({lease:g} s)"
+        )
 
 
 def _read(given: Mapping[str, object], known: Collection[str]) -> dict[str, Any]:
@@ -106,7 +140,7 @@ def _read(given: Mapping[str, object], known: Collection[str]) -> dict[str, Any]
             field = variable_for(setting)
             # Env files that are read without a shell keep their quotes.
             value = re.sub(r"""^(["'])(.*)\1$""", r"\2", os.environ.get(field, "").strip()) or None
-            if value is not None and setting == "queues":
+            if value is not None and setting in ("queues", "labels"):
                 value = split_names(value)
         if value is not None:
             try:
@@ -143,6 +177,12 @@ def _period(field: str, value: object) -> float:
     return period
 
 
+def _memory(field: str, value: object) -> int:
+    size = _checks.byte_size(field, value, 1 << 50)
+    # No process fits in less than a MiB, so a small number without a unit counts those.
+    return size << 20 if size < 1 << 20 and str(value).strip().isdigit() else size
+
+
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "schema": _schema,
     "max_payload_size": lambda field, value: _checks.byte_size(field, value, 64 << 20),
@@ -152,6 +192,16 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "concurrency": _count(1, 10_000),
     "lock_lease": _period,
     "heartbeat_interval": _period,
+    "max_heartbeat_failures": _count(1, 1000),
+    "cancellation_grace_period": _checks.seconds,
+    "cleanup_grace_period": _checks.seconds,
+    "supervisor_grace": _period,
+    "max_jobs": _count(1, 10**15),
+    "max_time": partial(_checks.seconds, positive=True),
+    "max_memory": _memory,
+    "labels": _checks.names,
+    "stall_threshold": _period,
+    "watchdog_timeout": _period,
     "max_crashes": _count(3, 1000),
     "poll_interval": _period,
     "listen": _checks.flag,

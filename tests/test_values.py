@@ -1,9 +1,11 @@
 import dataclasses
 import enum
 import uuid
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
+from zoneinfo import ZoneInfo
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -106,3 +108,29 @@ def anything(value):
 @given(json_values)
 def test_any_json_survives_the_database(one_rig, value):
     assert one_rig.client.enqueue(anything.job(value)).get().payload == {"value": value}
+
+
+@dataclasses.dataclass
+class Meeting:
+    at: datetime
+
+
+def test_a_time_in_the_repeated_hour_is_accepted():
+    @actor
+    def plan(meetings: list[Meeting]):
+        pass
+
+    twice = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))
+    assert plan.job([Meeting(twice)]).payload == {"meetings": [{"at": "2030-10-27T02:30:00+01:00"}]}
+
+
+def test_abstract_annotations_are_stored_as_lists():
+    @actor
+    def mail(to: Iterable[str], cc: Collection[int], bcc: Sequence[int]) -> NoReturn:
+        raise RuntimeError
+
+    assert mail.job(["a"], [1], [2]).payload == {"to": ["a"], "cc": [1], "bcc": [2]}
+
+
+def test_a_large_float_in_metadata_stays_a_float(one_rig):
+    assert one_rig.client.enqueue(anything.job(1), metadata={"f": 1e100}).get().metadata == {"f": 1e100}

@@ -51,6 +51,7 @@ def upgrade(op: Operations, schema: str) -> None:
         sa.Column("started_at", TIMESTAMP),
         sa.Column("finished_at", TIMESTAMP),
         sa.Column("lock_expires_at", TIMESTAMP),
+        sa.Column("deadline_at", TIMESTAMP),
         sa.Column("ready_xid", sa.BigInteger, server_default=sa.text("pg_current_xact_id()::text::bigint")),
         sa.Column("taken_xid", sa.BigInteger),
         sa.Column("timer_xid", sa.BigInteger),
@@ -58,6 +59,7 @@ def upgrade(op: Operations, schema: str) -> None:
         *(column(name, sa.Integer, "0") for name in ("claim_no", "attempt", "failures", "crashes", "deferrals")),
         sa.Column("max_attempts", sa.Integer),
         sa.Column("priority", sa.SmallInteger),
+        column("cancel_phase", sa.SmallInteger, "0"),
         column("resolved", sa.Boolean, "false"),
         column("status", NAME, "'pending'"),
         column("actor", NAME),
@@ -69,6 +71,8 @@ def upgrade(op: Operations, schema: str) -> None:
         sa.Column("progress", JSONB),
         sa.Column("error_class", sa.Text),
         sa.Column("error_message", sa.Text),
+        sa.Column("on_failure", NAME),
+        sa.Column("parting_outcome", JSONB),
         *(sa.CheckConstraint(condition, name=name) for name, condition in JOB_CHECKS.items()),
         schema=schema,
     )
@@ -86,6 +90,7 @@ def upgrade(op: Operations, schema: str) -> None:
     for status, due in (("scheduled", "scheduled_at"), ("running", "lock_expires_at")):
         index_jobs(f"jobs_{status}_by_time", f"status = '{status}'", due, "id")
         index_jobs(f"jobs_{status}_by_stamp", f"status = '{status}'", "timer_xid", "id", due)
+    index_jobs("jobs_by_deadline", "deadline_at IS NOT NULL AND finished_at IS NULL", "deadline_at", "id")
 
     op.create_table(
         "job_attempts",
@@ -112,13 +117,27 @@ def upgrade(op: Operations, schema: str) -> None:
     )
     op.create_index("job_events_by_job", "job_events", ["job_id"], schema=schema)
     op.create_table(
+        "job_steps",
+        column("job_id", UUID, primary_key=True),
+        column("name", NAME, primary_key=True),
+        column("attempt", sa.Integer),
+        column("recorded_at", TIMESTAMP, NOW),
+        column("value", JSONB),
+        schema=schema,
+    )
+    op.create_table(
         "workers",
         column("id", UUID, primary_key=True),
         column("hostname", sa.Text),
         column("pid", sa.Integer),
         column("queues", ARRAY(sa.Text)),
         column("actors", JSONB),
+        column("labels", ARRAY(sa.Text)),
         column("concurrency", sa.Integer),
+        sa.Column("supervisor_grace", sa.Double),
+        column("locked_jobs", ARRAY(UUID)),
+        column("stalls", JSONB),
+        sa.Column("drain_asked_at", TIMESTAMP),
         column("started_at", TIMESTAMP, NOW),
         column("last_seen_at", TIMESTAMP),
         column("expires_at", TIMESTAMP),
@@ -145,5 +164,5 @@ def upgrade(op: Operations, schema: str) -> None:
 
 
 def downgrade(op: Operations, schema: str) -> None:
-    for table in ("epoch", "maintenance_leader", "workers", "job_events", "job_attempts", "jobs"):
+    for table in ("epoch", "maintenance_leader", "workers", "job_steps", "job_events", "job_attempts", "jobs"):
         op.drop_table(table, schema=schema)

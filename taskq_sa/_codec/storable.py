@@ -6,7 +6,7 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -42,8 +42,12 @@ def for_jsonb(field: str, text: str, value: object, *, naive_ok: bool = False) -
     if _SUSPECT.search(text) or (len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH):
         refuse_faults(field, value, naive_ok=naive_ok)
         refuse_faults(field, json.loads(text))  # A custom serializer may have added something.
+    return without_exponents(text)
+
+
+def without_exponents(text: str) -> str:
+    """jsonb would hand 1e+100 back as an integer, but keeps a written fraction."""
     if "e+" in text and _EXPONENT.search(text):
-        # jsonb would hand 1e+100 back as an integer, but keeps a written fraction.
         text = _STRING_OR_EXPONENT.sub(lambda match: f"{Decimal(match[1]):f}.0" if match[1] else match[0], text)
     return text
 
@@ -69,6 +73,19 @@ def refuse_faults(path: str, value: object, *, naive_ok: bool = False, depth: in
         if fault := _fault(key, naive_ok):
             raise Unstorable(f"a key of {path} {fault}")
         refuse_faults(f"{path}.{str(key)[:40]}", child, naive_ok=naive_ok, depth=depth + 1)
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Equal, also in the hour that clocks repeat, when Python holds times in different zones to be unequal."""
+    if a == b:
+        return True
+    if isinstance(a, datetime) and isinstance(b, datetime) and a.tzinfo and b.tzinfo:
+        return a.astimezone(UTC) == b.astimezone(UTC)
+    ours, theirs = dict(_children(a) or ()), dict(_children(b) or ())
+    if type(a) is not type(b) or not ours or ours.keys() != theirs.keys():
+        return False
+    # Something must differ, or the objects are unequal for a reason that their fields do not show.
+    return ours != theirs and all(alike(ours[key], theirs[key]) for key in ours)
 
 
 def _fault(value: object, naive_ok: bool) -> str | None:

@@ -1,16 +1,19 @@
 """Arguments and results, encoded and decoded by their annotations."""
 
+import functools
 import inspect
+import types
 import typing
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, NotRequired
 
 import typing_extensions
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
-from taskq_sa._codec.storable import Unstorable, for_jsonb, refuse_faults
+from taskq_sa._codec.storable import Unstorable, alike, for_jsonb, refuse_faults
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+_BASE64_ADVICE = "; a model that holds bytes needs ser_json_bytes='base64' and val_json_bytes='base64' in its config"
 
 
 class Misfit(Unstorable):
@@ -46,13 +49,14 @@ class Codec:
             checked = self._validator.validate_python(value, by_name=True)
             text = self._serializer.to_json(checked, by_alias=False, round_trip=True, warnings=False).decode()
             back = self._validator.validate_json(text, by_name=True)
-            if back == value or (back == checked and self._is_exactly_typed(value)):
+            if back == value or alike(back, value) or (alike(back, checked) and self._is_exactly_typed(value)):
                 return for_jsonb(self._field, text, value, naive_ok=self._naive_ok)
             refusal = Unstorable(_difference(self._field, value, back))
         except ValidationError as error:
             refusal = Misfit(self._field, error)
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-            refusal = Unstorable(f"{self._unserializable(value)} cannot be stored as JSON: {error}")
+            advice = _BASE64_ADVICE if "invalid utf-8" in str(error) else ""
+            refusal = Unstorable(f"{self._unserializable(value)} cannot be stored as JSON: {error}{advice}")
         refuse_faults(self._field, value, naive_ok=self._naive_ok)  # These causes have plainer messages.
         raise refusal
 
@@ -93,13 +97,47 @@ def _difference(path: str, value: Any, back: Any) -> str:
         return f"{path} would not come back equal from JSON"
     return (
         f"{path} has type {type(value).__name__} but would come back from JSON as {type(back).__name__}; "
-        "pass the annotated type, or annotate this one"
+        "convert it, or change the annotation"
     )
+
+
+def step_codec(function: Callable[..., Any]) -> Codec:
+    """By the function's return annotation, or as plain JSON if it has none that can be used."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    try:
+        return _codec_of(function if isinstance(function, type) else _return_type(function))
+    except Exception:
+        return _codec_of(Any)
+
+
+def _return_type(function: Any) -> Any:
+    function = inspect.unwrap(
+        function if inspect.isroutine(function) or hasattr(function, "__wrapped__") else function.__call__
+    )
+    # Only this annotation is resolved: the others may name types that are imported for checking alone.
+    only = types.SimpleNamespace(__annotations__={"return": function.__annotations__["return"]})
+    hint = typing.get_type_hints(only, function.__globals__, include_extras=True)["return"]
+    return typing.get_args(hint)[-1] if typing.get_origin(hint) in (Awaitable, Coroutine) else hint
+
+
+@functools.lru_cache(maxsize=256)
+def _codec_of(annotation: Any) -> Codec:
+    return Codec("result", annotation, naive_ok=True)
+
+
+def _storable(hint: Any) -> Any:
+    """What stands in for an annotation that pydantic has no JSON form for."""
+    if hint in (typing.NoReturn, typing.Never):
+        return Any
+    if (typing.get_origin(hint) or hint) in (Iterable, Collection):
+        return types.GenericAlias(list, typing.get_args(hint) or (Any,))
+    return hint
 
 
 def codecs_for(function: Callable[..., Any], signature: inspect.Signature) -> tuple[Codec, Codec]:
     """The codecs of a function's arguments, as one object, and of its result."""
-    hints = typing.get_type_hints(function, include_extras=True)
+    hints = {name: _storable(hint) for name, hint in typing.get_type_hints(function, include_extras=True).items()}
     fields: dict[str, Any] = {}
     rest: dict[str, Any] = {"closed": True}
     for name, parameter in signature.parameters.items():

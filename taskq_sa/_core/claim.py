@@ -41,6 +41,8 @@ class Claimed(NamedTuple):
     claim_no: int
     attempt: int
     max_attempts: int
+    crashes: int
+    seconds_left: float | None  # Until its deadline.
     actor: str
     queue: str
     payload: str
@@ -158,7 +160,9 @@ def _claim(t: Tables) -> sa.Executable:
         )
     )
     as_text = {"id", "payload", "metadata", "options"}
-    columns = (job[name].cast(sa.Text).label(name) if name in as_text else job[name] for name in Claimed._fields)
+    given: dict[str, Expression] = {name: job[name].cast(sa.Text) for name in as_text}
+    given["seconds_left"] = func.extract("epoch", job.deadline_at - NOW).cast(sa.Double)
+    columns = (given[name].label(name) if name in given else job[name] for name in Claimed._fields)
     return scan.statement(start.returning(*columns).cte("claimed"))
 
 

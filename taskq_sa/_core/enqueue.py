@@ -8,11 +8,12 @@ import sqlalchemy as sa
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import JSONB, UUID
 
+from taskq_sa._codec.storable import without_exponents
 from taskq_sa._core.sql import NOW, STAMP, TIMESTAMP, Expression, const, interval, json_rows, values
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.options import Options, overrides_to_json
 
-_COLUMNS = ("queue", "priority", "max_attempts", "metadata")
+_COLUMNS = ("queue", "priority", "max_attempts", "metadata", "on_failure", "schedule_to_close")
 _STATEMENT_BYTES = 1 << 20
 
 
@@ -32,7 +33,8 @@ def shared_fields(actor: str, declared: Options | None, given: Options) -> str:
         overrides["delay"] = given["delay"]  # So that a delay of 0 is not taken for one that was left out.
     if overrides:
         fields["options"] = overrides
-    return json.dumps({**fields, "actor": actor, "resolved": declared is not None}, ensure_ascii=False)[1:]
+    fields |= {"actor": actor, "resolved": declared is not None}
+    return without_exponents(json.dumps(fields, ensure_ascii=False))[1:]
 
 
 def row(job_id: str, payload: str, shared: str) -> str:
@@ -75,11 +77,13 @@ def _insert(t: Tables) -> sa.Insert:
         "max_attempts": sa.Integer,
         "resolved": sa.Boolean,
         "options": JSONB,
+        "on_failure": sa.Text,
     }
-    new = json_rows("new", **copied, metadata=JSONB, delay=sa.Double, run_at=TIMESTAMP).c
+    new = json_rows("new", **copied, metadata=JSONB, delay=sa.Double, run_at=TIMESTAMP, schedule_to_close=sa.Double).c
     columns = {
         **{name: new[name] for name in copied},
         "metadata": func.coalesce(new.metadata, const("{}")),
+        "deadline_at": NOW + interval(new.schedule_to_close),
         **waiting_until(func.coalesce(new.run_at, NOW + interval(new.delay), NOW)),
     }
     return sa.insert(t.jobs).from_select(list(columns), sa.select(*columns.values()))

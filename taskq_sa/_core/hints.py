@@ -9,6 +9,7 @@ from taskq_sa._core.sql import array, param, values
 from taskq_sa._core.tables import Tables
 
 ALL_QUEUES = ""
+CONTROL = " control"  # A cancel or a drain. No queue's name begins with a space.
 
 _NOTIFY = sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("queues", sa.Text))))
 

@@ -15,11 +15,11 @@ from taskq_sa._core.tables import Tables
 from taskq_sa._policy.claim_cursor import Head, Range
 from taskq_sa._policy.options import Options
 
-_DEFAULTED = {"queue": sa.Text, "priority": sa.SmallInteger, "max_attempts": sa.Integer}
+_DEFAULTED = {"queue": sa.Text, "priority": sa.SmallInteger, "max_attempts": sa.Integer, "on_failure": sa.Text}
 
 
 def defaults_document(actors: Mapping[str, Options]) -> str:
-    names = (*_DEFAULTED, "delay")
+    names = (*_DEFAULTED, "delay", "schedule_to_close")
     return json.dumps({actor: {name: options.get(name) for name in names} for actor, options in actors.items()})
 
 
@@ -44,6 +44,7 @@ def _resolve(t: Tables) -> sa.Executable:
     filled = sa.update(t.jobs).where(scan.picked)
     filled = filled.values(
         resolved=sa.true(),
+        deadline_at=func.coalesce(job.deadline_at, job.created_at + interval(declared("schedule_to_close", sa.Double))),
         **{name: func.coalesce(job[name], declared(name, kind)) for name, kind in _DEFAULTED.items()},
         **waiting_until(func.coalesce(delayed, job.scheduled_at)),
     )

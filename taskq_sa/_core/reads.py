@@ -59,7 +59,7 @@ def work_is_coming(conn: sa.Connection, t: Tables, actors: list[str], queues: li
     job = t.jobs.c
     ours = job.actor.in_(actors), job.queue.in_(queues) | ~job.resolved
     for timer, margin in ((timers.DELAY, within), (timers.LEASE, 0.0)):
-        due = job.status == const(timer.status), job[timer.column] <= NOW + interval(sa.literal(margin, sa.Double))
+        due = job.status == const(str(timer.status)), job[timer.column] <= NOW + interval(sa.literal(margin, sa.Double))
         if conn.scalar(sa.select(job.id).where(*due, *ours).order_by(job[timer.column].desc()).limit(1)):
             return True
     return False

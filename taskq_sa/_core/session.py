@@ -18,15 +18,20 @@ PLANNER = {
 
 _given = func.unnest(array("names", sa.Text), array("settings", sa.Text)).table_valued("name", "value").render_derived()
 _CONFIGURE = sa.select(func.set_config(_given.c.name, _given.c.value, param("local", sa.Boolean)))
-_BACKEND_PID = sa.select(func.pg_backend_pid())
+_IS_STANDBY = sa.select(func.pg_is_in_recovery())
 
 
 def configure(conn: sa.Connection, settings: Mapping[str, str], *, local: bool) -> None:
     conn.execute(_CONFIGURE, values(names=list(settings), settings=list(settings.values()), local=local)).all()
 
 
-def backend_pid(conn: sa.Connection) -> int:
-    return int(conn.execute(_BACKEND_PID).scalar_one())
+def is_standby(conn: sa.Connection) -> bool:
+    return bool(conn.scalar(_IS_STANDBY))
+
+
+def row_if_backend_is(pid: int) -> str:
+    """As text, for a connection that SQLAlchemy has not set up yet."""
+    return f"SELECT WHERE pg_backend_pid() = {pid:d}"
 
 
 def is_autocommit(conn: sa.Connection) -> bool:

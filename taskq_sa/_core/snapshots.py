@@ -1,5 +1,6 @@
 """Reading which transactions have ended."""
 
+from datetime import UTC
 from functools import cache
 
 import sqlalchemy as sa
@@ -17,7 +18,7 @@ def read(conn: sa.Connection, t: Tables) -> Snapshot:
         conn.execute(insert(t.epoch).values(singleton=True).on_conflict_do_nothing())
         return read(conn, t)
     _, xmax, running = text.split(":")
-    return Snapshot(int(xmax), frozenset(map(int, running.split(",") if running else ())), epoch, now)
+    return Snapshot(int(xmax), frozenset(map(int, running.split(",") if running else ())), epoch, now.astimezone(UTC))
 
 
 @cache

@@ -1,16 +1,19 @@
 """What the leader does to jobs whose time has come. Each checks again under a row lock, so two leaders are safe."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from functools import cache
 from typing import NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy import func
 
 from taskq_sa._codec.failures import Failure
-from taskq_sa._core import events, finish, timers
-from taskq_sa._core.sql import STAMP, Select, const, id_list, values
+from taskq_sa._core import events, timers, transitions
+from taskq_sa._core.sql import NOW, STAMP, TIMESTAMP, Row, Select, const, id_list, interval, param, unlocked, values
 from taskq_sa._core.tables import Tables
-from taskq_sa._policy.outcomes import Outcome
+from taskq_sa._policy.outcomes import PAST_DEADLINE, Change, Outcome, decide
+from taskq_sa.settings import Settings
 
 
 class Swept(NamedTuple):
@@ -23,16 +26,41 @@ def promote(conn: sa.Connection, t: Tables, ids: Collection[str]) -> list[Swept]
     return [Swept(*row) for row in conn.execute(_promote(t), values(ids=id_list(ids)))]
 
 
-def reclaim(conn: sa.Connection, t: Tables, ids: Collection[str], max_crashes: int) -> list[Swept]:
-    """Take back the jobs whose leases have run out, in the caller's transaction."""
-    rows = conn.execute(_lock_expired(t), values(ids=id_list(ids))).all()
-    runs = []
-    for row in rows:
-        failure = Failure("WorkerCrashed", f"worker {row.locked_by_worker} stopped renewing this job's lease")
-        runs.append((Outcome(row.id, row.claim_no, "crashed", failure=failure), row))
-    settled = finish.settle_locked(conn, t, runs, max_crashes)
-    events.record(conn, t, "reclaimed", {row.id: {"worker_id": row.locked_by_worker} for row in rows})
-    return [Swept(row.id, row.actor, change.status) for row, (_, change) in zip(rows, settled, strict=True)]
+def expire(conn: sa.Connection, t: Tables, ids: Collection[str]) -> list[Swept]:
+    """Fail the waiting jobs that are past their deadlines, in the caller's transaction."""
+    rows = conn.execute(_lock_overdue(t), values(ids=id_list(ids)))
+    return _applied(
+        conn, t, [(row, Change("failed", transitions.standing(row).tally, failure=PAST_DEADLINE)) for row in rows]
+    )
+
+
+def reclaim(
+    conn: sa.Connection, t: Tables, ids: Collection[str], settings: Settings, reconnected_at: datetime | None = None
+) -> list[Swept]:
+    """Take back the jobs whose leases have run out, in the caller's transaction.
+
+    A worker that was last seen before the end of an outage gets two heartbeats to come back, and if it does not,
+    its jobs are not to blame. `reconnected_at` is the end of the last outage that the leader itself saw.
+    """
+    given = values(ids=id_list(ids), reconnected_at=reconnected_at, hold=2 * settings.heartbeat_interval)
+    changes, details = [], {}
+    for row in conn.execute(_lock_expired(t), given):
+        if row.parting_outcome:
+            outcome = Outcome.from_json(row.id, row.claim_no, row.parting_outcome)
+        elif row.was_cut_off:
+            outcome = Outcome(row.id, row.claim_no, "interrupted")
+        else:
+            failure = Failure("WorkerCrashed", f"worker {row.locked_by_worker} stopped renewing this job's lease")
+            outcome = Outcome(row.id, row.claim_no, "crashed", failure=failure)
+        changes.append((row, decide(outcome, transitions.standing(row), settings.max_crashes)))
+        details[row.id] = {"worker_id": row.locked_by_worker, "outcome": outcome.kind}
+    events.record(conn, t, "reclaimed", details)
+    return _applied(conn, t, changes)
+
+
+def _applied(conn: sa.Connection, t: Tables, changes: Sequence[tuple[Row, Change]]) -> list[Swept]:
+    transitions.apply(conn, t, changes)
+    return [Swept(row.id, row.actor, change.status) for row, change in changes]
 
 
 @cache
@@ -44,5 +72,21 @@ def _promote(t: Tables) -> sa.Executable:
 
 
 @cache
+def _lock_overdue(t: Tables) -> Select:
+    return unlocked(transitions.state(t, *timers.due_among_ids(t, timers.DEADLINE)))
+
+
+@cache
 def _lock_expired(t: Tables) -> Select:
-    return finish.lock_running(t, *timers.due_among_ids(t, timers.LEASE))
+    job, worker = t.jobs.c, t.workers.c
+    epoch = sa.select(t.epoch.c.began_at).where(t.epoch.c.singleton).scalar_subquery()
+    outage_end = func.greatest(
+        func.pg_postmaster_start_time(), epoch, param("reconnected_at", TIMESTAMP), type_=TIMESTAMP
+    )
+    owner = sa.exists().where(worker.id == job.locked_by_worker)
+    was_cut_off = owner.where(worker.last_seen_at < outage_end)
+    may_come_back = was_cut_off & (outage_end + interval(param("hold", sa.Double)) > NOW)
+    # Its worker is alive, and could not renew it only because somebody held the row.
+    was_locked = owner.where(worker.expires_at > NOW, job.id == sa.any_(worker.locked_jobs))
+    rows = transitions.state(t, *timers.due_among_ids(t, timers.LEASE), ~may_come_back, ~was_locked)
+    return unlocked(rows.add_columns(job.parting_outcome.cast(sa.Text), was_cut_off.label("was_cut_off")))

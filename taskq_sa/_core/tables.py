@@ -34,6 +34,7 @@ class Tables:
             sa.Column("started_at", TIMESTAMP),
             sa.Column("finished_at", TIMESTAMP),
             sa.Column("lock_expires_at", TIMESTAMP),
+            sa.Column("deadline_at", TIMESTAMP),
             sa.Column("ready_xid", sa.BigInteger),  # The transaction that made it pending.
             sa.Column("taken_xid", sa.BigInteger),  # What `ready_xid` was at its last claim; see `landmarks`.
             sa.Column("timer_xid", sa.BigInteger),  # The transaction that set its due time or its lease.
@@ -45,6 +46,7 @@ class Tables:
             _required("deferrals", sa.Integer),
             sa.Column("max_attempts", sa.Integer),
             sa.Column("priority", sa.SmallInteger),
+            _required("cancel_phase", sa.SmallInteger),
             _required("resolved", sa.Boolean),  # False until the actor's options have been filled in.
             _required("status", NAME),
             _required("actor", NAME),
@@ -56,6 +58,8 @@ class Tables:
             sa.Column("progress", JSONB),
             sa.Column("error_class", sa.Text),
             sa.Column("error_message", sa.Text),
+            sa.Column("on_failure", NAME),
+            sa.Column("parting_outcome", JSONB),  # What it becomes if its lease runs out, in place of a crash.
             sa.Column("ctid", system=True),
             sa.Column("xmin", system=True),
         )
@@ -82,6 +86,15 @@ class Tables:
             _required("kind", sa.Text),
             _required("detail", JSONB),
         )
+        self.steps = sa.Table(
+            "job_steps",
+            metadata,
+            _required("job_id", UUID, primary_key=True),
+            _required("name", NAME, primary_key=True),
+            _required("attempt", sa.Integer),
+            _required("recorded_at", TIMESTAMP),
+            _required("value", JSONB),
+        )
         self.workers = sa.Table(
             "workers",
             metadata,
@@ -90,7 +103,12 @@ class Tables:
             _required("pid", sa.Integer),
             _required("queues", ARRAY(sa.Text)),
             _required("actors", JSONB),  # Each actor's name, and the module that defines it.
+            _required("labels", ARRAY(sa.Text)),
             _required("concurrency", sa.Integer),
+            sa.Column("supervisor_grace", sa.Double),
+            _required("locked_jobs", ARRAY(UUID)),  # Those that it could not renew, because somebody held their rows.
+            _required("stalls", JSONB),
+            sa.Column("drain_asked_at", TIMESTAMP),
             _required("started_at", TIMESTAMP),
             _required("last_seen_at", TIMESTAMP),
             _required("expires_at", TIMESTAMP),

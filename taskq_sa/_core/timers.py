@@ -1,7 +1,7 @@
 """Finding the jobs whose time has come, through the two indexes that a `DueCursor` follows."""
 
 from collections.abc import Collection
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
 from uuid import UUID
@@ -25,22 +25,26 @@ from taskq_sa._core.sql import (
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.due_cursor import Moment
 from taskq_sa._policy.stamps import Span, key_of, split_key
+from taskq_sa.models import WAITING
 
 
 class Timer(NamedTuple):
-    """Jobs with this status are due at the time in this column."""
+    """Jobs with this status, or with None any that wait, are due at the time in this column."""
 
-    status: str
+    status: str | None
     column: str
 
 
 DELAY = Timer("scheduled", "scheduled_at")
 LEASE = Timer("running", "lock_expires_at")
+# It has no stamps. A job that commits after its deadline is failed by the audit, or by the worker that claims it.
+DEADLINE = Timer(None, "deadline_at")
 
 
 def between(conn: sa.Connection, t: Tables, timer: Timer, after: Moment, through: Moment, limit: int) -> list[Moment]:
     given = values(after=after[0], after_id=after[1], through=through[0], through_id=through[1], limit=limit)
-    return [(row[0], row[1]) for row in conn.execute(_between(t, timer), given)]
+    # In UTC, because two times in one other zone compare by their wall clocks.
+    return [(row[0].astimezone(UTC), row[1]) for row in conn.execute(_between(t, timer), given)]
 
 
 def late(conn: sa.Connection, t: Tables, timer: Timer, stamps: Span, due_by: datetime, limit: int) -> list[int]:
@@ -62,12 +66,16 @@ def next_due_in(conn: sa.Connection, t: Tables, timer: Timer, after: datetime, w
 
 def due_among_ids(t: Tables, timer: Timer) -> tuple[Expression, ...]:
     job = t.jobs.c
-    return among_ids(job.id), job.status == hidden(timer.status), job[timer.column] <= NOW
+    status = job.status == hidden(timer.status) if timer.status else job.status.in_([hidden(s) for s in WAITING])
+    # With a sum, the planner cannot take the time for a reason to walk its index.
+    return among_ids(job.id), status, job[timer.column] + interval(const(0)) <= NOW
 
 
 def _indexed(t: Tables, timer: Timer, *columns: Expression) -> Select:
     # The order picks the index, as sorting is switched off.
-    return sa.select(*columns).where(t.jobs.c.status == const(timer.status)).order_by(*columns)
+    job = t.jobs.c
+    indexed = job.status == const(timer.status) if timer.status else job.finished_at.is_(None)
+    return sa.select(*columns).where(indexed).order_by(*columns)
 
 
 @cache

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from taskq_sa._db import poolers
 from taskq_sa._db import url as urls
 from taskq_sa.errors import ConfigurationError
 from taskq_sa.settings import Settings
@@ -36,8 +37,8 @@ def engine_for(source: Source, settings: Settings, *, asynchronous: bool) -> sa.
     target = urls.parse(source, asynchronous=asynchronous, pgbouncer=settings.pgbouncer)
     options = {"connect_args": target.connect_args, "isolation_level": "AUTOCOMMIT", "hide_parameters": True}
     if asynchronous:
-        return create_async_engine(target.url, **options).sync_engine
-    return sa.create_engine(target.url, **options)
+        return poolers.watch_for(create_async_engine(target.url, **options).sync_engine)
+    return poolers.watch_for(sa.create_engine(target.url, **options))
 
 
 @lru_cache(maxsize=64)
@@ -53,7 +54,7 @@ def address(url: str | sa.URL) -> tuple[str, str]:
 
 def with_own_pool(engine: sa.Engine) -> sa.Engine:
     """An engine that connects as the given one does, with its TLS and its hooks, but shares no connection."""
-    return sa.Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True)
+    return poolers.watch_for(sa.Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True))
 
 
 def run_in_this_thread(engine: sa.Engine, function: Callable[[], T]) -> T:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.util import greenlet_spawn
 
 from taskq_sa._core import session
-from taskq_sa._db import engines, faults
+from taskq_sa._db import engines, faults, poolers
 from taskq_sa._db.deadline import Deadline
 
 P = ParamSpec("P")
@@ -94,11 +94,10 @@ class Link:
         conn = self._conn = self.engine.connect()
         try:
             conn.execution_options(isolation_level="AUTOCOMMIT")
-            # A pooler makes up the process id that it announces. Settings would leak to its other clients.
-            driver = self.driver_connection
-            announced = driver.info.backend_pid if hasattr(driver, "info") else driver.get_server_pid()
-            self.pooled = announced != session.backend_pid(conn)
-            if not self.pooled:
+            if session.is_standby(conn):  # As while a failover is under way.
+                raise ConnectionRefusedError("the server is a standby, and the queue needs the primary")
+            self.pooled = poolers.is_pooled(conn)
+            if not self.pooled:  # There, settings would leak to the pooler's other clients.
                 session.configure(conn, self._settings, local=False)
         except BaseException:
             self.close()

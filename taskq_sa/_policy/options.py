@@ -5,7 +5,8 @@ import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict
 from datetime import datetime
-from typing import Any, TypedDict
+from functools import partial
+from typing import Any, Literal, TypedDict
 
 from taskq_sa import _checks
 from taskq_sa._checks import Duration
@@ -21,12 +22,17 @@ class _SharedOptions(TypedDict, total=False):
     delay: Duration | None
     max_attempts: int | None
     backoff: Backoff | None
+    timeout: Duration | None
+    schedule_to_close: Duration | None
 
 
 class ActorOptions(_SharedOptions, total=False):
     name: str | None
     non_retryable: type[BaseException] | Iterable[type[BaseException]]
     retry_classifier: Callable[[BaseException], bool] | None
+    heartbeat_timeout: Duration | None
+    executor: Literal["thread", "process"] | None
+    on_failure: Callable[..., Any] | None
 
 
 class JobOptions(_SharedOptions, total=False):
@@ -34,11 +40,18 @@ class JobOptions(_SharedOptions, total=False):
     metadata: Mapping[str, Any] | None
 
 
-DEFAULTS: Options = {"queue": "default", "priority": 0, "max_attempts": 10, "backoff": Backoff(), "non_retryable": ()}
+DEFAULTS: Options = {
+    "queue": "default",
+    "priority": 0,
+    "max_attempts": 10,
+    "backoff": Backoff(),
+    "non_retryable": (),
+    "timeout": 300.0,
+}
 
 
 def checked(given: Mapping[str, object], known: Collection[str]) -> Options:
-    """The given options in their stored form. `None` means that an option was left out."""
+    """The given options in their stored form. `None` means that an option was left out, or for `timeout` no limit."""
     options = {}
     for name, value in given.items():
         if name not in known:
@@ -46,6 +59,8 @@ def checked(given: Mapping[str, object], known: Collection[str]) -> Options:
             raise InvalidArgument(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         if value is not None:
             options[name] = _CHECKS[name](name, value)
+        elif name == "timeout":
+            options[name] = None
     if "delay" in options and "run_at" in options:
         raise InvalidArgument("give delay or run_at, not both")
     return options
@@ -64,7 +79,7 @@ def merged(earlier: Options, later: Options) -> Options:
 
 def overrides_to_json(options: Options) -> Options:
     """The part of a job's own options that has no column. Whatever is absent here is the actor's."""
-    stored: Options = {}
+    stored = {"timeout": options["timeout"]} if "timeout" in options else {}
     if "backoff" in options:
         stored["backoff"] = asdict(options["backoff"])
     return stored
@@ -93,6 +108,12 @@ def _exception_classes(field: str, value: Any) -> tuple[type[BaseException], ...
     return classes
 
 
+def _executor(field: str, value: object) -> str:
+    if (word := str(value).strip().lower()) not in ("thread", "process"):
+        raise InvalidArgument(f"{field} must be 'thread' or 'process', not {_checks.shown(value)}")
+    return word
+
+
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "name": _checks.name,
     "queue": _checks.name,
@@ -103,5 +124,10 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "backoff": _instance_of(Backoff, "a Backoff"),
     "non_retryable": _exception_classes,
     "retry_classifier": _instance_of(Callable, "a function"),  # type: ignore[arg-type]
+    "timeout": partial(_checks.seconds, positive=True),
+    "heartbeat_timeout": partial(_checks.seconds, positive=True),
+    "schedule_to_close": partial(_checks.seconds, positive=True),
+    "executor": _executor,
+    "on_failure": _instance_of(Callable, "an actor"),  # type: ignore[arg-type]
     "metadata": _instance_of(Mapping, "a dict"),
 }

@@ -1,10 +1,12 @@
 """How a run ended, and what that makes of its job."""
 
+import json
 import random
+from dataclasses import asdict
 from typing import Literal, NamedTuple
 
 from taskq_sa._codec.failures import Failure
-from taskq_sa.models import Backoff, Status
+from taskq_sa.models import WAITING, Backoff, Status
 
 Kind = Literal[
     "succeeded",
@@ -12,8 +14,13 @@ Kind = Literal[
     "failed",  # Not worth one.
     "snoozed",
     "released",  # Claimed, but handed back before it started.
+    "interrupted",  # Stopped from outside, through no fault of its own.
     "crashed",  # Its lease ran out.
+    "abandoned",  # Cancelled, and its code is still running.
 ]
+
+CANCEL_ASKED, CANCEL_FORCED, CANCEL_ABANDONED = 1, 2, 3  # The values of `cancel_phase`.
+PAST_DEADLINE = Failure("DeadlineExceeded", "the job did not finish within its schedule_to_close")
 
 
 class Outcome(NamedTuple):
@@ -25,6 +32,14 @@ class Outcome(NamedTuple):
     backoff: Backoff | None = None
     delay: float = 0.0
 
+    def to_json(self) -> list[object]:
+        return [self.kind, self.result, self.failure, self.backoff and asdict(self.backoff), self.delay]
+
+    @classmethod
+    def from_json(cls, job_id: str, claim_no: int, text: str) -> "Outcome":
+        kind, result, failure, backoff, delay, *_ = json.loads(text)
+        return cls(job_id, claim_no, kind, result, failure and Failure(*failure), backoff and Backoff(**backoff), delay)
+
 
 class Tally(NamedTuple):
     """A job's counters. Only failures count against `max_attempts`."""
@@ -35,34 +50,60 @@ class Tally(NamedTuple):
     deferrals: int
 
 
+class Standing(NamedTuple):
+    """What the job's row says, under its lock."""
+
+    status: Status
+    tally: Tally
+    max_attempts: int
+    is_cancelled: bool
+    is_past_deadline: bool
+
+
 class Change(NamedTuple):
     status: Status
     tally: Tally
     delay: float = 0.0
     recorded_as: str | None = None  # The run's outcome in `job_attempts`, if it is kept there.
+    result: str | None = None
+    failure: Failure | None = None
+    keeps_lease: bool = False
 
 
-def decide(outcome: Outcome, tally: Tally, *, max_attempts: int, max_crashes: int) -> Change:
-    match outcome.kind:
-        case "succeeded":
-            return Change("succeeded", tally, recorded_as="succeeded" if tally.attempt > 1 else None)
-        case "errored" | "failed":
-            tally = tally._replace(failures=tally.failures + 1)
-            if outcome.kind == "failed" or tally.failures >= max_attempts:
-                return Change("failed", tally, recorded_as="failed")
-            return _again(tally, retry_delay(outcome.backoff or Backoff(), tally.failures), "failed")
-        case "snoozed":
-            return _again(tally._replace(attempt=tally.attempt - 1, deferrals=tally.deferrals + 1), outcome.delay)
-        case "released":
-            return _again(tally._replace(attempt=tally.attempt - 1), 0)
-        case "crashed":
-            tally = tally._replace(crashes=tally.crashes + 1)
-            if tally.crashes >= max_crashes:
-                return Change("crashed", tally, recorded_as="crashed")
-            return _again(tally, 0, "crashed")
+def decide(outcome: Outcome, job: Standing, max_crashes: int) -> Change:
+    if outcome.kind == "abandoned":
+        recorded_as = "abandoned" if job.status == "running" else None
+        return Change("abandoned", job.tally, recorded_as=recorded_as, failure=outcome.failure, keeps_lease=True)
+    if job.status == "abandoned":  # Its code has stopped at last.
+        return Change("abandoned", job.tally)
+    if outcome.kind == "succeeded":
+        recorded_as = "succeeded" if job.tally.attempt > 1 else None
+        return Change("succeeded", job.tally, recorded_as=recorded_as, result=outcome.result)
+    if job.is_cancelled:
+        return Change("cancelled", job.tally, recorded_as="cancelled", failure=outcome.failure)
+    change = _unsuccessful(outcome, job, max_crashes)._replace(failure=outcome.failure)
+    if job.is_past_deadline and change.status in WAITING:
+        return change._replace(status="failed", failure=PAST_DEADLINE)
+    return change
 
 
-def _again(tally: Tally, delay: float, recorded_as: str | None = None) -> Change:
+def _unsuccessful(outcome: Outcome, job: Standing, max_crashes: int) -> Change:
+    tally = job.tally
+    if outcome.kind in ("errored", "failed"):
+        tally = tally._replace(failures=tally.failures + 1)
+        if outcome.kind == "failed" or tally.failures >= job.max_attempts:
+            return Change("failed", tally, recorded_as="failed")
+        return _again(tally, retry_delay(outcome.backoff or Backoff(), tally.failures), "failed")
+    if outcome.kind == "crashed":
+        tally = tally._replace(crashes=tally.crashes + 1)
+        if tally.crashes >= max_crashes:
+            return Change("crashed", tally, recorded_as="crashed")
+        return _again(tally, 0, "crashed")
+    tally = tally._replace(attempt=tally.attempt - 1, deferrals=tally.deferrals + (outcome.kind != "released"))
+    return _again(tally, outcome.delay, "interrupted" if outcome.kind == "interrupted" else None)
+
+
+def _again(tally: Tally, delay: float, recorded_as: str | None) -> Change:
     return Change("scheduled" if delay > 0 else "pending", tally, delay, recorded_as)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from taskq_sa._log import printable
-from taskq_sa.cli import demo, enqueue, migrate, worker
+from taskq_sa.cli import demo, deploy, drain, enqueue, migrate, worker
 from taskq_sa.errors import TaskQError
 
 
@@ -26,5 +26,5 @@ def main() -> None:
     """
 
 
-for _command in (demo.demo, worker.dev, worker.worker, migrate.migrate, enqueue.enqueue):
+for _command in (demo.demo, worker.dev, worker.worker, migrate.migrate, enqueue.enqueue, drain.drain, deploy.deploy):
     main.add_command(_command)

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -15,6 +15,13 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
         return command
 
     return decorate
+
+
+def names(texts: Iterable[str]) -> list[str]:
+    """From a flag that may be repeated, and may hold several names with commas between them."""
+    from taskq_sa.settings import split_names
+
+    return [name for text in texts for name in split_names(text)]
 
 
 schema = click.option("--schema", metavar="NAME", help="The queue's schema [env TASKQ_SCHEMA_NAME, else taskq].")

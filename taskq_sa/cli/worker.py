@@ -1,12 +1,16 @@
 import logging
+import math
 import os
 import shlex
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 
+from taskq_sa._log import LOG_FORMAT
 from taskq_sa.cli import options
 
 _worker_options = options.together(
@@ -22,6 +26,17 @@ _worker_options = options.together(
     click.option("--concurrency", "-c", type=int, help="Jobs at a time [env TASKQ_MAX_CONCURRENCY, else 8]."),
     click.option("--until-idle", is_flag=True, help="Exit when no job is due."),
     click.option(
+        "--supervisor-grace",
+        metavar="DURATION",
+        help="How long after SIGTERM the supervisor kills; the worker is gone by then [env TASKQ_SUPERVISOR_GRACE].",
+    ),
+    click.option("--max-jobs", type=int, help="Exit after this many jobs."),
+    click.option("--max-time", metavar="DURATION", help="Exit, between jobs, after this long."),
+    click.option("--max-memory", metavar="SIZE", help="Exit, between jobs, above this much memory, such as 512MiB."),
+    click.option(
+        "--label", "labels", multiple=True, metavar="A,B", help="Labels for `taskq drain` [env TASKQ_LABELS]."
+    ),
+    click.option(
         "--log-level",
         type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
         default="info",
@@ -36,7 +51,8 @@ _worker_options = options.together(
 def worker(url: str | None, **given: Any) -> None:
     """Run the actors in MODULES, such as myapp.jobs.
 
-    A package is searched with all its modules. SIGTERM or Ctrl-C lets the running jobs finish.
+    A package is searched with all its modules. SIGTERM or Ctrl-C lets the running jobs finish; a second one
+    interrupts them and hands them back.
     """
     _run_worker(url, **given)
 
@@ -69,17 +85,24 @@ def dev(data_dir: Path, **given: Any) -> None:
 
 
 def _run_worker(
-    url: str | None, modules: tuple[str, ...], queues: tuple[str, ...], until_idle: bool, log_level: str, **given: Any
+    url: str | None,
+    modules: tuple[str, ...],
+    queues: tuple[str, ...],
+    labels: tuple[str, ...],
+    until_idle: bool,
+    log_level: str,
+    **given: Any,
 ) -> None:
-    from taskq_sa.settings import split_names
     from taskq_sa.worker import Worker
 
     sys.path.insert(0, os.getcwd())
-    worker = Worker(url, modules, queues=[name for text in queues for name in split_names(text)], **given)
+    worker = Worker(url, modules, queues=options.names(queues), labels=options.names(labels) or None, **given)
     # After the modules are imported: if they set logging up, theirs stays.
-    logging.basicConfig(level=max(logging.INFO, logging.getLevelName(log_level.upper())), format=_LOG_FORMAT)
+    logging.basicConfig(level=max(logging.INFO, logging.getLevelName(log_level.upper())), format=LOG_FORMAT)
     logging.getLogger("taskq_sa").setLevel(log_level.upper())
     worker.run(until_idle=until_idle)
-
-
-_LOG_FORMAT = "%(asctime)s %(levelname)-7s %(message)s"
+    # Threads that the application started would otherwise keep the process past its supervisor's grace.
+    if (left := worker._gone_at - time.monotonic()) < math.inf:
+        timer = threading.Timer(left, os._exit, [0])
+        timer.daemon = True
+        timer.start()

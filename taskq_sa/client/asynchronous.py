@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import greenlet_spawn
 
+from taskq_sa._core import control
 from taskq_sa._core.filters import JobFilter
 from taskq_sa._policy.options import JobOptions
 from taskq_sa.actors import Call
@@ -60,6 +61,26 @@ class AsyncClient:
 
     async def count(self, **where: Unpack[JobFilter]) -> int:
         return await greenlet_spawn(self._operations.count, where)
+
+    async def cancel(self, job_id: JobId, *, tx: AsyncTx | None = None) -> bool:
+        return await greenlet_spawn(
+            self._operations.control.change_one, control.cancel, job_id, unwrap(tx, asynchronous=True)
+        )
+
+    async def cancel_where(self, *, tx: AsyncTx | None = None, **where: Unpack[JobFilter]) -> int:
+        return await greenlet_spawn(
+            self._operations.control.change_all, control.cancel, where, unwrap(tx, asynchronous=True)
+        )
+
+    async def retry(self, job_id: JobId, *, tx: AsyncTx | None = None) -> bool:
+        return await greenlet_spawn(
+            self._operations.control.change_one, control.retry, job_id, unwrap(tx, asynchronous=True)
+        )
+
+    async def retry_where(self, *, tx: AsyncTx | None = None, **where: Unpack[JobFilter]) -> int:
+        return await greenlet_spawn(
+            self._operations.control.change_all, control.retry, where, unwrap(tx, asynchronous=True)
+        )
 
     async def close(self) -> None:
         await greenlet_spawn(self._operations.close)

@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 import sqlalchemy as sa
 
+from taskq_sa._core import control
 from taskq_sa._core.filters import JobFilter
 from taskq_sa._policy.options import JobOptions
 from taskq_sa.actors import Call
@@ -64,6 +65,22 @@ class Client:
     def count(self, **where: Unpack[JobFilter]) -> int:
         """How many jobs match."""
         return self._operations.count(where)
+
+    def cancel(self, job_id: JobId, *, tx: Tx | None = None) -> bool:
+        """Cancel a waiting job, or ask a running one to stop. False if it has ended or was already asked."""
+        return self._operations.control.change_one(control.cancel, job_id, unwrap(tx, asynchronous=False))
+
+    def cancel_where(self, *, tx: Tx | None = None, **where: Unpack[JobFilter]) -> int:
+        """Cancel all jobs that match. Returns how many that changed."""
+        return self._operations.control.change_all(control.cancel, where, unwrap(tx, asynchronous=False))
+
+    def retry(self, job_id: JobId, *, tx: Tx | None = None) -> bool:
+        """Run a scheduled job now, or one that ended without success once more. False for any other."""
+        return self._operations.control.change_one(control.retry, job_id, unwrap(tx, asynchronous=False))
+
+    def retry_where(self, *, tx: Tx | None = None, **where: Unpack[JobFilter]) -> int:
+        """Retry all jobs that match. Returns how many that changed."""
+        return self._operations.control.change_all(control.retry, where, unwrap(tx, asynchronous=False))
 
     def close(self) -> None:
         """Close the client's own connections. An engine that was passed in is left alone."""

@@ -24,7 +24,6 @@ class BridgedDatabase(Database):
         self.asynchronous = not self.asynchronous
         self._loop: asyncio.AbstractEventLoop | None = None
         if engine.dialect.is_async:
-            self._engine_is_taken = True  # Its pool belongs to the caller's loop.
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, name="taskq-bridge", daemon=True)
             self._thread.start()
@@ -46,6 +45,10 @@ class BridgedDatabase(Database):
 
 
 def database_for_jobs(source: engines.Source, settings: Settings, *, asynchronous: bool) -> Database:
+    database: Database
     if not isinstance(source, str | sa.URL) and source.dialect.is_async != asynchronous:
-        return BridgedDatabase(engines.engine_for(source, settings, asynchronous=asynchronous), settings)
-    return Database(source, settings, asynchronous=asynchronous)
+        database = BridgedDatabase(engines.engine_for(source, settings, asynchronous=asynchronous), settings)
+    else:
+        database = Database(source, settings, asynchronous=asynchronous)
+    database.keep_off_callers_pool()  # Jobs' own sessions may hold all of it while they wait for a step's record.
+    return database

@@ -44,6 +44,7 @@ class Database:
         *,
         atomic: bool = False,
         timeout: float | None = None,
+        patience: float | None = None,
         needs_schema: bool = True,
     ) -> T:
         """On a connection of ours. The operation is repeated after a lost connection, so it must be safe to."""
@@ -63,7 +64,9 @@ class Database:
                         conn.invalidate()
                     raise
 
-        return faults.with_retries(engine, _PATIENCE if self._has_connected else _PATIENCE_AT_FIRST, attempt)
+        if patience is None:
+            patience = _PATIENCE if self._has_connected else _PATIENCE_AT_FIRST
+        return faults.with_retries(engine, patience, attempt)
 
     def run_on(self, conn: sa.Connection, operation: Callable[[sa.Connection], T]) -> T:
         """On the given connection, whose transaction, timeouts and retries are its owner's."""
@@ -81,6 +84,9 @@ class Database:
                 raise SchemaError(f"this role lacks a privilege: {faults.describe(error)}") from None
             error.hide_parameters = True  # They hold payloads.
             raise
+
+    def keep_off_callers_pool(self) -> None:
+        self._engine_is_taken = True
 
     def sleep(self, seconds: float) -> None:
         engines.sleep(self.asynchronous, seconds)

@@ -34,6 +34,8 @@ class Hints:
         self._uncommitted: weakref.WeakKeyDictionary[sa.Connection, set[str]] = weakref.WeakKeyDictionary()
 
     def send(self, queues: Collection[str]) -> None:
+        if not queues:
+            return
         if self._sender.pid != os.getpid():
             _parents_senders.append(self._sender)
             self._sender = _Sender(self._engine, self._tables)

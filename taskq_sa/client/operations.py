@@ -1,6 +1,7 @@
 """What both clients do, written once as blocking code."""
 
 import json
+import logging
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,12 +16,15 @@ from taskq_sa._codec.storable import Unstorable, refuse_oversize
 from taskq_sa._core import enqueue, filters, reads, session
 from taskq_sa._core.hints import ALL_QUEUES
 from taskq_sa._db import faults
+from taskq_sa._log import log_sparingly
 from taskq_sa._policy.ids import new_ids
 from taskq_sa._policy.options import Options, merged
 from taskq_sa.actors import Actor, AnyActor, Call, job_options
+from taskq_sa.client.control import Control
 from taskq_sa.client.database import Database
 from taskq_sa.client.hints import Hints
 from taskq_sa.client.transactions import connection_of
+from taskq_sa.context import running
 from taskq_sa.errors import InvalidArgument, JobFailed, PayloadValidationError, ResultValidationError
 from taskq_sa.models import TERMINAL, Attempt, Job
 
@@ -34,6 +38,7 @@ class Operations:
     def __init__(self, db: Database) -> None:
         self.db, self._tables = db, db.tables
         self.hints = Hints(db.engine, db.tables)
+        self.control = Control(db, self.hints)
 
     def migrate(self) -> list[str]:
         from taskq_sa.client import migrator  # Alembic is slow to import, and only this needs it.
@@ -81,9 +86,9 @@ class Operations:
 
     def result(self, job_id: UUID, actor: AnyActor | None, timeout: _checks.Duration | None) -> Any:
         patience = float("inf") if timeout is None else _checks.seconds("timeout", timeout)
-        began = time.monotonic()
+        began, waiter = time.monotonic(), running.get(None)
         while True:
-            status, text = self.db.run(lambda conn: reads.result(conn, self._tables, job_id))
+            status, text = self._status(job_id, patience - (time.monotonic() - began))
             if status == "succeeded":
                 return _decode_result(text, actor)
             if status in TERMINAL and (job := self.get(job_id)).status == status:
@@ -91,7 +96,17 @@ class Operations:
             waited = time.monotonic() - began
             if waited >= patience:
                 raise TimeoutError(f"job {job_id} is still {status} after {patience:g} s")
+            if waiter:
+                message = f"{waiter.actor} waits for another job's result, which deadlocks once all slots do the same"
+                log_sparingly(logging.WARNING, "job.waits_for_job", message)
+                waiter.checkpoint()
             self.db.sleep(min(max(waited / 10, 0.005), 0.5, patience - waited))
+
+    def _status(self, job_id: UUID, seconds_left: float) -> tuple[str, str]:
+        """A database that is silent must not keep the caller far past its own timeout."""
+        timeout = min(max(seconds_left, 1.0), self.db.settings.database_timeout)
+        patience = None if seconds_left == float("inf") else seconds_left
+        return self.db.run(lambda conn: reads.result(conn, self._tables, job_id), timeout=timeout, patience=patience)
 
     def _rows(self, calls: list[Call[Any]], ids: list[str], given: Options) -> tuple[list[str], set[str]]:
         limit = self.db.settings.max_payload_size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from typing import TYPE_CHECKING
 
 from taskq_sa._core import hints, reads
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # A hint can arrive just before its commit, so polls follow it quickly and then slow down.
 _FIRST_POLL, _POLL_GROWTH = 0.002, 3
+_CRASHES_TO_RUN_ALONE = 2
 _SOON = 1.0  # A worker that runs until idle waits for jobs that fall due within this.
 
 
@@ -26,6 +28,9 @@ class Claimer:
         options = {name: actor._options for name, actor in runtime.actors.items()}
         self._feed = Feed(runtime.tables, runtime.claimant, runtime.queues, options)
         self._hinted = asyncio.Event()
+        self._loner: Run | None = None  # Waits for the worker to be empty, or runs in it.
+        self._one_by_one = False
+        self.jobs_started = 0
         self.room = asyncio.Event()  # Set when a slot frees or outcomes are written.
 
     def hint(self) -> None:
@@ -36,11 +41,21 @@ class Claimer:
         self._hinted.set()
 
     async def run(self, until_idle: bool) -> None:
+        try:
+            await self._fill_slots(until_idle)
+        finally:
+            if self._loner and self._loner.began_at == math.inf:
+                self._release([self._loner])
+
+    async def _fill_slots(self, until_idle: bool) -> None:
         runtime, delay, seemed_idle = self._runtime, _FIRST_POLL, False
         while not runtime.stopping:
-            free = self._settings.concurrency - len(runtime.runner.active)
-            if free <= 0 or runtime.ledger.doubts or runtime.writer.is_behind:
-                self.room.clear()
+            self.room.clear()
+            if why := runtime.shutdown.reason_to_recycle(self.jobs_started):
+                runtime.stop(why)
+                break
+            free = self._free_slots()
+            if free <= 0:
                 await self.room.wait()
                 continue
             self._hinted.clear()
@@ -74,16 +89,54 @@ class Claimer:
         began = runtime.ledger.begin_claim()
         try:
             claimed = await runtime.link.call(Link.run, self._feed.take, limit)
-            actors, clients, size = runtime.actors, runtime.clients, self._settings.max_payload_size
-            runs = [Run(job, clients, actors[job.actor], size) for job in claimed]
+            actors, host = runtime.actors, runtime.host
+            runs = [Run(job, actors[job.actor], host) for job in claimed]
         finally:
             if runs is None:
                 self._feed.rewind()
             if not (accepted := runtime.ledger.end_claim(began, runs)):
                 runtime.heartbeat.wake()
-        if accepted:
-            runtime.runner.start(runs)
+        if accepted and runs:
+            self._admit(runs, began)
         return len(runs)
+
+    def _free_slots(self) -> int:
+        runtime, settings = self._runtime, self._settings
+        if runtime.guard.is_cut_off or self._loner_is_here() or runtime.ledger.doubts or runtime.writer.is_behind:
+            return 0
+        free = settings.concurrency - len(runtime.runner.active)
+        if settings.max_jobs is not None:
+            free = min(free, settings.max_jobs - self.jobs_started)
+        return min(free, 1) if self._one_by_one else free
+
+    def _admit(self, runs: list[Run], claimed_at: float) -> None:
+        for run in runs:
+            run.claimed_at = claimed_at
+            if run._claimed.crashes >= _CRASHES_TO_RUN_ALONE and not self._loner:
+                self._loner = run
+        # Jobs that crashed together come back together, so the next claim is likely to be another such.
+        self._one_by_one = self._loner is not None
+        if self._runtime.guard.is_cut_off or self._loner:
+            self._release([run for run in runs if run is not self._loner])
+        else:
+            self._start(runs)
+
+    def _loner_is_here(self) -> bool:
+        """A job that may be what kills workers runs alone, so that the next crash is blamed on no other."""
+        loner, owned = self._loner, self._runtime.ledger.runs
+        if loner and loner.began_at == math.inf and (loner._stop or all(run is loner or run.is_stuck for run in owned)):
+            self._start([loner])
+        if loner not in owned:
+            self._loner = None
+        return self._loner is not None
+
+    def _start(self, runs: list[Run]) -> None:
+        self.jobs_started += len(runs)
+        self._runtime.runner.start(runs)
+
+    def _release(self, runs: list[Run]) -> None:
+        for run in runs:
+            self._runtime.writer.add(run, run.end(run.outcome("released")))
 
     async def _work_is_coming(self) -> bool:
         runtime = self._runtime

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from taskq_sa.actors import Actor, AnyActor
 from taskq_sa.errors import ConfigurationError
+from taskq_sa.worker.child import address_of
 
 ActorSource = AnyActor | ModuleType | str
 
@@ -16,17 +17,25 @@ def find_actors(sources: ActorSource | Iterable[ActorSource]) -> dict[str, AnyAc
     listed = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
     actors: dict[str, AnyActor] = {}
     for actor in (actor for source in listed for actor in _actors_in(source)):
-        first = actors.setdefault(actor.name, actor)
-        if first is not actor:
-            raise ConfigurationError(
-                f"two actors are named {actor.name!r}, in {first.__module__} and in {actor.__module__}; "
-                "give one of them another with @actor(name=...)"
-            )
-        _ = actor._codecs  # An annotation that cannot be resolved should stop the start, not each job.
+        _add(actor, actors)
     if not actors:
         where = ", ".join(str(getattr(source, "__name__", source)) for source in listed) or "an empty list"
         raise ConfigurationError(f"no actors were found in {where}; declare one with @actor")
     return actors
+
+
+def _add(actor: AnyActor, actors: dict[str, AnyActor]) -> None:
+    first = actors.setdefault(actor.name, actor)
+    if first is not actor:
+        raise ConfigurationError(
+            f"two actors are named {actor.name!r}, in {first.__module__} and in {actor.__module__}; "
+            "give one of them another with @actor(name=...)"
+        )
+    _ = actor._codecs  # An annotation that cannot be resolved should stop the start, not each job.
+    if actor._options.get("executor") == "process" and address_of(actor) is None:
+        raise ConfigurationError(f"actor {actor.name}: to run in a process, it must be importable from its module")
+    if actor._failure_handler:
+        _add(actor._failure_handler, actors)
 
 
 def _actors_in(source: object) -> Iterator[AnyActor]:

@@ -1,47 +1,111 @@
-"""Renewing a worker's leases."""
+"""Renewing a worker's leases, and hearing of cancels and drains."""
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from taskq_sa._core import finish, heartbeat
+from taskq_sa._core import finish, leases, workers
 from taskq_sa._db.link import Link
-from taskq_sa._policy.outcomes import Outcome
+from taskq_sa._policy.outcomes import CANCEL_FORCED, Outcome
+from taskq_sa.worker.run import Run
 from taskq_sa.worker.threads import Repeater
 
 if TYPE_CHECKING:
     from taskq_sa.worker.runtime import Runtime
+
+_POLL = 1.0
+# A worker that is about to exit shortens its leases to this, and must be gone by then.
+PARTING_LEASE = 2.0
 
 
 class Heartbeat(Repeater):
     name = "heartbeat"
 
     def __init__(self, runtime: Runtime) -> None:
-        interval = runtime.settings.heartbeat_interval
-        super().__init__(Link(runtime.engine, max(interval, 1.0)), retry_after=min(interval / 2, 1.0))
-        self._runtime = runtime
+        self._interval = runtime.settings.heartbeat_interval
+        super().__init__(Link(runtime.engine, max(self._interval, 1.0)), retry_after=min(self._interval / 2, 1.0))
+        self._runtime, self._ledger, self._me = runtime, runtime.ledger, runtime.profile.id
+        self._renew_at = 0.0
+        self._outlives_worker = False
+        self.has_parted = threading.Event()
+
+    def renew_now(self) -> None:
+        self._renew_at = 0.0
+        self.wake()
+
+    def stop_when_jobs_end(self) -> None:
+        """For a worker that may not end its process: what will not stop keeps its lease for as long as it runs."""
+        self._outlives_worker = True
+        self.wake()
 
     def step(self) -> float:
         runtime, began = self._runtime, time.monotonic()
-        if runs := list(runtime.ledger.runs.copy()):
-            leases = self.link.run(heartbeat.renew, runtime.tables, runtime.claimant, [run.claimed for run in runs])
-            for run in runs:
-                if (run.claimed.id, run.claimed.claim_no) not in leases and not run.is_over:
-                    runtime.soon(runtime.runner.lose, run)
-        self.link.run(heartbeat.beat, runtime.tables, runtime.profile, runtime.settings.lock_lease)
-        runtime.ledger.doubt_slow_claim()
+        runs = list(self._ledger.runs.copy())
+        if self._outlives_worker and all(run.ended for run in runs):
+            self.ask_to_stop()
+            return 0
+        self._ledger.doubt_slow_claim()
+        is_due = began >= self._renew_at
+        if is_due:
+            self._renew_at = began + self._interval
+        renewed = self._renew(runs, runtime.settings.lock_lease, parting=False) if is_due else set()
+        locked = [run.claimed.id for run in self._still_ours(runs) if run.claimed.id not in renewed]
         self._clear_doubts()
-        return max(0.0, runtime.settings.heartbeat_interval - (time.monotonic() - began))
+        if is_due:
+            # Last, because a worker that is seen again after an outage no longer gets time to catch up.
+            stalls = runtime.stalls.tally()
+            self.link.run(workers.beat, runtime.tables, runtime.profile, runtime.settings.lock_lease, locked, stalls)
+            runtime.renewed(began)
+        if self.link.run(workers.is_asked_to_drain, runtime.tables, self._me):
+            runtime.soon(runtime.stop, "an operator asked for a drain")
+        return max(0.0, min(self._renew_at - time.monotonic(), _POLL))
+
+    def failed(self) -> None:
+        self._renew_at = 0.0
 
     def last_step(self) -> None:
-        self._clear_doubts()
-        self.link.run(heartbeat.goodbye, self._runtime.tables, self._runtime.profile.id)
+        """Leave word of what each job that is still ours should become, so that none counts as a crash."""
+        try:
+            self._renew(
+                list(self._ledger.runs.copy()), min(PARTING_LEASE, self._runtime.settings.lock_lease), parting=True
+            )
+            self._ledger.doubt_slow_claim(patience=0)
+            self._clear_doubts()
+            self.link.run(workers.goodbye, self._runtime.tables, self._me)
+        finally:
+            self.has_parted.set()
+
+    def _renew(self, runs: list[Run], lease: float, *, parting: bool) -> set[str]:
+        renewals = [
+            leases.Renewal(
+                run.claimed.id,
+                run.claimed.claim_no,
+                CANCEL_FORCED if run.is_forced and "cancel" in run.reasons else 0,
+                run.ended or run.stopped() if parting or run.is_stuck else None,
+            )
+            for run in runs
+        ]
+        return self.link.run(leases.renew, self._runtime.tables, self._me, lease, renewals) if runs else set()
+
+    def _still_ours(self, runs: list[Run]) -> list[Run]:
+        """Tells the others to stop, and those that were cancelled."""
+        runtime, ours = self._runtime, []
+        ids = (run.claimed.id for run in runs)
+        phases = self.link.run(leases.cancel_phases, runtime.tables, self._me, ids) if runs else {}
+        for run in runs:
+            phase = phases.get((run.claimed.id, run.claimed.claim_no))
+            if phase is not None:
+                ours.append(run)
+            if phase != 0 and not run.ended:
+                runtime.soon(runtime.runner.stop, run, "lost lease" if phase is None else "cancel")
+        return ours
 
     def _clear_doubts(self) -> None:
-        doubts = self._runtime.ledger.doubts
+        doubts = self._ledger.doubts
         while doubts:
             self.link.transact(self._release_strays, doubts[0])
             doubts.popleft()
@@ -49,7 +113,7 @@ class Heartbeat(Repeater):
 
     def _release_strays(self, conn: sa.Connection, since: float) -> None:
         runtime = self._runtime
-        known = {(run.claimed.id, run.claimed.claim_no) for run in runtime.ledger.runs.copy()}
-        claims = heartbeat.claimed_lately(conn, runtime.tables, runtime.claimant, time.monotonic() - since + 1)
+        known = {(run.claimed.id, run.claimed.claim_no) for run in self._ledger.runs.copy()}
+        claims = leases.claimed_lately(conn, runtime.tables, runtime.claimant, time.monotonic() - since + 1)
         if strays := [Outcome(*claim, "released") for claim in claims if claim not in known]:
-            finish.settle(conn, runtime.tables, runtime.profile.id, strays, runtime.settings.max_crashes)
+            finish.settle(conn, runtime.tables, self._me, strays, runtime.settings.max_crashes)

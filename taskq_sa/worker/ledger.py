@@ -34,9 +34,10 @@ class Ledger:
             self.runs.update(runs)
             return True
 
-    def doubt_slow_claim(self) -> None:
+    def doubt_slow_claim(self, patience: float | None = None) -> None:
         """For the heartbeat: a job that blocks the loop can keep a claim's reply from being read."""
         with self._lock:
-            if self._claim_began is not None and time.monotonic() - self._claim_began > self._patience:
+            limit = self._patience if patience is None else patience
+            if self._claim_began is not None and time.monotonic() - self._claim_began >= limit:
                 self.doubts.append(self._claim_began)
                 self._claim_began = None

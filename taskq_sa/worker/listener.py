@@ -24,7 +24,7 @@ class Listener:
     def __init__(self, runtime: Runtime, link: LoopLink) -> None:
         self._runtime, self._link = runtime, link
         self._queues = {hints.ALL_QUEUES, *runtime.queues}
-        self._probe = f" {runtime.profile.id}"  # No queue's name begins with a space.
+        self._probe = f" {runtime.profile.id}"
         self._probe_heard, self._closed = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -94,6 +94,8 @@ class Listener:
     def _heard(self, payload: str) -> None:
         if payload in self._queues:
             self._runtime.claimer.hint()
+        elif payload == hints.CONTROL:
+            self._runtime.heartbeat.wake()
         elif payload == self._probe:
             self._probe_heard.set()
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from taskq_sa._core import hints, leader, snapshots, sweeps, timers
 from taskq_sa._db.link import Link
 from taskq_sa._log import log
-from taskq_sa.worker.sweeps import DueSweep
+from taskq_sa._policy.outcomes import PAST_DEADLINE
+from taskq_sa.worker.sweeps import Action, DueSweep
 from taskq_sa.worker.threads import Repeater
 
 if TYPE_CHECKING:
@@ -28,34 +30,49 @@ class Maintenance(Repeater):
         super().__init__(link, retry_after=self._election_interval)
         self._runtime = runtime
         self._renew_at: float | None = None  # None while another worker leads.
-        self._promotion = DueSweep(t, settings, timers.DELAY, lambda link, ids: link.run(sweeps.promote, t, ids))
-        self._reclaim = DueSweep(
-            t, settings, timers.LEASE, lambda link, ids: link.transact(sweeps.reclaim, t, ids, settings.max_crashes)
-        )
+        self._began = time.monotonic()
+        self._lost_at: float | None = None
+        self._reconnected_at: datetime | None = None
+        actions: dict[timers.Timer, Action] = {
+            timers.DELAY: lambda link, ids: link.run(sweeps.promote, t, ids),
+            timers.LEASE: lambda link, ids: link.transact(sweeps.reclaim, t, ids, settings, self._reconnected_at),
+            timers.DEADLINE: lambda link, ids: link.transact(sweeps.expire, t, ids),
+        }
+        self._sweeps = {timer: DueSweep(t, settings, timer, action) for timer, action in actions.items()}
 
     def step(self) -> float:
+        t, settings = self._runtime.tables, self._runtime.settings
+        if self._lost_at is not None:
+            now = self.link.run(snapshots.read, t).now
+            if time.monotonic() - self._lost_at > settings.heartbeat_interval:
+                self._reconnected_at = now
+            self._lost_at = None
+        self._began = time.monotonic()
         if not self._leads():
             return self._election_interval
-        t, settings = self._runtime.tables, self._runtime.settings
         snapshot = self.link.run(snapshots.read, t)
-        promoted = self._promotion.run(self.link, snapshot)
-        reclaimed = self._reclaim.run(self.link, snapshot)
-        for job in reclaimed:
-            level, event = (
-                (logging.ERROR, "job.crashed") if job.status == "crashed" else (logging.WARNING, "job.reclaimed")
-            )
-            log(level, event, "its lease ran out", job_id=job.id, actor=job.actor)
-        if promoted or reclaimed:
+        swept = {timer: sweep.run(self.link, snapshot) for timer, sweep in self._sweeps.items()}
+        for job in swept[timers.LEASE]:
+            level = logging.ERROR if job.status in ("crashed", "failed") else logging.WARNING
+            log(level, "job.reclaimed", "its lease ran out", job_id=job.id, actor=job.actor, status=job.status)
+        for job in swept[timers.DEADLINE]:
+            log(logging.ERROR, "job.failed", ": ".join(PAST_DEADLINE[:2]), job_id=job.id, actor=job.actor)
+        if any(swept.values()):
             self._runtime.soon(self._runtime.claimer.hint)
             self.link.run(hints.notify, t, [hints.ALL_QUEUES])
-        if self._promotion.more or self._reclaim.more:
+        if any(sweep.more for sweep in self._sweeps.values()):
             return 0
         longest = min(settings.sweep_interval, settings.heartbeat_interval)
         return max(self.link.run(timers.next_due_in, t, timers.DELAY, snapshot.now, longest), _SHORTEST_REST)
 
     def failed(self) -> None:
-        self._promotion.rewind()
-        self._reclaim.rewind()
+        if self._lost_at is None and not self.link.is_open:
+            self._lost_at = self._began
+        self._rewind()
+
+    def _rewind(self) -> None:
+        for sweep in self._sweeps.values():
+            sweep.rewind()
 
     def last_step(self) -> None:
         if self._renew_at is not None:
@@ -70,5 +87,5 @@ class Maintenance(Repeater):
         self._renew_at = now + runtime.settings.leader_lease / 4 if leads else None
         if leads != led:
             log(logging.INFO, "leader.elected" if leads else "leader.deposed", worker_id=runtime.profile.id)
-            self.failed()  # Another leader's time has left the cursors far behind.
+            self._rewind()  # Another leader's time has left the cursors far behind.
         return leads

@@ -1,28 +1,38 @@
 """One run of a job: from its stored payload to an outcome. Nothing here raises on a job's account."""
 
-import inspect
 import logging
-from typing import Any
+import math
+from typing import Any, Literal
 
+from taskq_sa import _checks
 from taskq_sa._codec import failures
 from taskq_sa._codec.failures import Failure
-from taskq_sa._codec.storable import Unstorable, refuse_oversize
 from taskq_sa._codec.typed import Misfit
 from taskq_sa._core.claim import Claimed
 from taskq_sa._log import log
 from taskq_sa._policy.options import Options, overrides_from_json
-from taskq_sa._policy.outcomes import Kind, Outcome
-from taskq_sa.actors import AnyActor
-from taskq_sa.context import Host, JobContext, Snooze, running
+from taskq_sa._policy.outcomes import PAST_DEADLINE, Kind, Outcome
+from taskq_sa.context import JobContext, Snooze, running
+from taskq_sa.errors import JobTimeout
+
+Reason = Literal["hand-back", "isolation", "heartbeat_timeout", "timeout", "schedule_to_close", "cancel", "lost lease"]
+# When there are several, the later one here decides the outcome.
+_REASONS: tuple[Reason, ...] = Reason.__args__  # type: ignore[attr-defined]
+_OUT_OF_TIME = ("heartbeat_timeout", "timeout", "schedule_to_close")
+_UNCOMMITTED = Failure("CompletionNotCommitted", "the actor returned without committing the transaction of complete()")
 
 
 class Run(JobContext):
-    __slots__ = ("declared", "is_over", "max_result_size")
+    """The worker's side of a job's context."""
 
-    def __init__(self, claimed: Claimed, host: Host, declared: AnyActor, max_result_size: int) -> None:
-        self._claimed, self._host, self._metadata = claimed, host, None
-        self.declared, self.max_result_size = declared, max_result_size
-        self.is_over = False
+    claimed_at = 0.0
+    began_at = math.inf
+    ended: Outcome | None = None
+    reasons: tuple[Reason, ...] = ()
+    force_at = stuck_at = math.inf
+    is_forced = is_stuck = False
+    thread_id: int | None = None
+    _options: Options | None = None
 
     @property
     def claimed(self) -> Claimed:
@@ -31,16 +41,53 @@ class Run(JobContext):
     def call(self) -> Outcome:
         running.set(self)
         try:
-            return self._returned(self.declared._invoke(self._arguments()))
+            return self.end(self._returned(self._declared._invoke(self._arguments())))
         except BaseException as error:
-            return self._raised(error)
+            return self.end(self._raised(error))
 
     async def acall(self) -> Outcome:
         running.set(self)
         try:
-            return self._returned(await self.declared._invoke(self._arguments()))
+            return self.end(self._returned(await self._declared._invoke(self._arguments())))
         except BaseException as error:
-            return self._raised(error)
+            return self.end(self._raised(error))
+
+    def end(self, outcome: Outcome) -> Outcome:
+        """Work that finished before its code heard of a cancel or a hand-back stands. Work past its time does not."""
+        if self._stop and (self._was_told or self._stop in _OUT_OF_TIME) and not self._fatal:
+            outcome = self.stopped(outcome.failure and outcome.failure.traceback)
+        self.ended = outcome
+        return outcome
+
+    def ask_to_stop(self, reason: Reason) -> None:
+        self.reasons += (reason,)
+        self._ask_to_stop(max(self.reasons, key=_REASONS.index))
+
+    def overdue(self, now: float) -> Reason | None:
+        """A limit that the run has passed, and was not yet stopped for."""
+        options, left = self.options(), self._claimed.seconds_left
+        limits: tuple[tuple[Reason, float, float | None], ...] = (
+            ("schedule_to_close", self.claimed_at, left),
+            ("timeout", self.began_at, options["timeout"]),
+            ("heartbeat_timeout", max(self.began_at, self._beat_at), options.get("heartbeat_timeout")),
+        )
+        for reason, since, limit in limits:
+            if limit is not None and now >= since + limit and reason not in self.reasons:
+                return reason
+        return None
+
+    def stopped(self, traceback: str | None = None) -> Outcome:
+        """The outcome of a run that was stopped. If it was cancelled, its row says so."""
+        if self._stop == "schedule_to_close":
+            return self.outcome("failed", PAST_DEADLINE._replace(traceback=traceback))
+        if self._stop not in _OUT_OF_TIME:
+            return self.outcome("interrupted")
+        what = "ran" if self._stop == "timeout" else "reached no checkpoint"
+        error = JobTimeout(f"the attempt {what} for over {self.options()[self._stop]:g} s, its {self._stop}")
+        return self.failure(error, Failure("JobTimeout", str(error), traceback))
+
+    def failure(self, error: BaseException, failure: Failure) -> Outcome:
+        return self.outcome("errored" if self._is_retryable(error) else "failed", failure)
 
     def outcome(self, kind: Kind, failure: Failure | None = None, delay: float = 0.0) -> Outcome:
         claimed = self._claimed
@@ -48,45 +95,50 @@ class Run(JobContext):
 
     def options(self) -> Options:
         """The actor's options as this worker has them, under the job's own."""
-        if self._claimed.options is not None:
+        if self._options is None:
+            self._options = self._declared._options
             try:
-                return self.declared._options | overrides_from_json(self._claimed.options)
+                if self._claimed.options is not None:
+                    self._options = self._options | overrides_from_json(self._claimed.options)
             except Exception as error:
                 log(logging.WARNING, "job.options_ignored", str(error), job_id=self._claimed.id, actor=self.actor)
-        return self.declared._options
+        return self._options
 
     def _arguments(self) -> dict[str, Any]:
         try:
-            return self.declared._codecs[0].decode(self._claimed.payload)  # type: ignore[no-any-return]
+            return self._declared._codecs[0].decode(self._claimed.payload)  # type: ignore[no-any-return]
         except Misfit as misfit:
             raise _BadPayload(misfit) from None
 
     def _returned(self, value: object) -> Outcome:
-        claimed = self._claimed
-        if value is None and self.declared._codecs[1].takes_none:
-            return Outcome(claimed.id, claimed.claim_no, "succeeded")
-        try:
-            if inspect.iscoroutine(value):
-                value.close()
-                raise Unstorable("result is a coroutine that was never awaited; is a sync decorator hiding it?")
-            result = self.declared._codecs[1].encode(value)
-            refuse_oversize("result", result, self.max_result_size)
-        except BaseException as error:
-            # The work is done, so running it again would be wrong.
-            return self.outcome("failed", Failure("ResultValidationError", failures.describe(error).message))
-        return Outcome(claimed.id, claimed.claim_no, "succeeded", result)
+        if self._fatal:
+            raise self._fatal
+        if self._has_completed:
+            # If it was committed, the job is no longer running and this changes nothing.
+            return self.outcome("errored", _UNCOMMITTED)
+        codec = self._declared._codecs[1]
+        if (value is None and codec.takes_none) or self._was_told:
+            return Outcome(self._claimed.id, self._claimed.claim_no, "succeeded")
+        return Outcome(self._claimed.id, self._claimed.claim_no, "succeeded", self._encoded(codec, value))
 
     def _raised(self, error: BaseException) -> Outcome:
+        if self._fatal:
+            return self.outcome("failed", failures.describe(self._fatal))
         if isinstance(error, _BadPayload):
             # During a rolling deploy, the next worker to try may have the code that these names fit.
             kind: Kind = "errored" if error.misfit.names_only else "failed"
             return self.outcome(kind, Failure("PayloadValidationError", failures.describe(error.misfit).message))
         if snooze := _snooze_in(error):
-            return self.outcome("snoozed", delay=snooze.delay)
-        return self.outcome("errored" if self._is_retryable(error) else "failed", failures.describe(error))
+            try:  # A subclass may have set it to anything.
+                return self.outcome("snoozed", delay=_checks.seconds("Snooze delay", snooze.delay))
+            except Exception as fault:
+                error = fault
+        if self._was_told:  # `end` replaces this, and the classifier need not hear of it.
+            return self.outcome("errored", failures.describe(error))
+        return self.failure(error, failures.describe(error))
 
     def _is_retryable(self, error: BaseException) -> bool:
-        options = self.declared._options
+        options = self._declared._options
         if isinstance(error, options["non_retryable"]):
             return False
         try:

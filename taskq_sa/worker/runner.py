@@ -1,42 +1,78 @@
-"""Starting claimed jobs in their slots: async actors on the loop, sync actors in threads."""
+"""Starting claimed jobs in their slots, and stopping them: first by asking, then by force."""
+
+from __future__ import annotations
 
 import asyncio
 import contextvars
 import logging
-from collections.abc import Callable
+import math
+import threading
+import time
 from functools import partial
+from typing import TYPE_CHECKING
 
+from taskq_sa._codec.failures import Failure
 from taskq_sa._log import log
 from taskq_sa._policy.outcomes import Outcome
-from taskq_sa.worker.run import Run
+from taskq_sa.worker.children import Child, Children
+from taskq_sa.worker.run import Reason, Run
 from taskq_sa.worker.threads import JobThreads, report
+
+if TYPE_CHECKING:
+    from taskq_sa.worker.runtime import Runtime
+
+_CHILD_COURTESY = 0.25  # A child that is at a checkpoint by then need not be killed.
+_ABANDONED = Failure("JobAbandoned", "the job was cancelled, and its code did not stop within the cleanup grace")
 
 
 class Runner:
-    def __init__(self, finished: Callable[[Run, Outcome], None]) -> None:
-        self._finished = finished
+    def __init__(self, runtime: Runtime, children: Children) -> None:
+        self._runtime, self._settings, self._children = runtime, runtime.settings, children
         self._loop = asyncio.get_running_loop()
         self._threads = JobThreads()
-        self.active: dict[Run, asyncio.Task[None] | None] = {}
+        self.active: dict[Run, asyncio.Task[None] | Child | None] = {}  # None stands for a thread.
 
     def start(self, runs: list[Run]) -> None:
+        now = time.monotonic()
         for run in runs:
-            if run.declared._is_async:
+            run.began_at = now
+            if run._stop or (run._claimed.seconds_left is not None and run.overdue(now)):
+                self._end_unstarted(run, now)
+            elif run._declared._is_async:
                 self.active[run] = self._loop.create_task(self._run(run))
-                continue
-            self.active[run] = None
-            try:
-                self._threads.submit(partial(contextvars.copy_context().run, run.call), partial(self._end, run))
-            except RuntimeError as error:  # The system has no thread to give.
-                report("job.not_started", error)
-                self._loop.call_later(1, self._end, run, run.outcome("released"))
+            else:
+                self._start_off_the_loop(run)
+        self._runtime.guard.jobs_started()
 
-    def lose(self, run: Run) -> None:
-        """The job is somebody else's now. Whatever this run still does is not recorded."""
-        if run in self.active:
-            log(logging.WARNING, "job.lease_lost", job_id=run.claimed.id, actor=run.actor)
-            if task := self.active[run]:
-                task.cancel()
+    def stop(self, run: Run, reason: Reason) -> None:
+        if run.ended or reason in run.reasons:
+            return
+        run.ask_to_stop(reason)
+        log(logging.INFO, "job.stopping", reason=reason, job_id=run.claimed.id, actor=run.actor)
+        now, place, grace = time.monotonic(), self.active.get(run), 0.0
+        if reason == "cancel":
+            grace = self._settings.cancellation_grace_period
+        elif isinstance(place, Child) and reason != "isolation":
+            grace = _CHILD_COURTESY
+        if isinstance(place, Child):
+            place.ask_to_stop(run)
+        run.force_at = min(run.force_at, now + grace)
+        # For the other two there is a deadline of the worker's own, and no need to stop once it has gone away.
+        if reason not in ("hand-back", "isolation"):
+            run.stuck_at = min(run.stuck_at, now + grace + self._settings.cleanup_grace_period)
+        self._escalate(run, now)
+
+    def stop_all(self, reason: Reason) -> None:
+        for run in list(self.active):
+            self.stop(run, reason)
+
+    def check(self, now: float) -> None:
+        """Called several times a second, in place of a timer for each job."""
+        for run in list(self.active):
+            if reason := run.overdue(now):
+                self.stop(run, reason)
+            elif run._stop and not run.ended:
+                self._escalate(run, now)
 
     def close(self) -> None:
         self._threads.close()
@@ -44,7 +80,58 @@ class Runner:
     async def _run(self, run: Run) -> None:
         self._end(run, await run.acall())
 
+    def _start_off_the_loop(self, run: Run) -> None:
+        self.active[run] = None
+        try:
+            work = partial(contextvars.copy_context().run, _in_thread, run)
+            if run._declared._options.get("executor") == "process":
+                child = self.active[run] = self._children.take()
+                work = partial(child.run, run)
+            self._threads.submit(work, partial(self._end, run))
+        except (RuntimeError, OSError) as error:  # The system has no thread or process to give.
+            report("job.not_started", error)
+            run.ended = run.outcome("released")
+            self._loop.call_later(1, self._end, run, run.ended)
+
+    def _end_unstarted(self, run: Run, now: float) -> None:
+        if reason := run.overdue(now):
+            run.ask_to_stop(reason)
+        self.active[run] = None
+        self._end(run, run.end(run.outcome("released")))
+
+    def _escalate(self, run: Run, now: float) -> None:
+        place = self.active.get(run)
+        if now >= run.force_at:
+            run.force_at, run.is_forced = math.inf, True
+            if isinstance(place, Child):
+                place.kill()
+            elif place:
+                run._was_told = True
+                self._loop.call_soon(place.cancel)  # After its first step: a task that never began would not report.
+            if "cancel" in run.reasons:
+                self._runtime.heartbeat.renew_now()
+        # What was only just forced gets until the next check, even with no cleanup grace.
+        elif now >= run.stuck_at and run in self.active and not isinstance(place, Child):
+            run.stuck_at, run.is_stuck = math.inf, True
+            log(
+                logging.ERROR,
+                "job.stuck",
+                "its code does not stop",
+                reason=run._stop,
+                job_id=run.claimed.id,
+                actor=run.actor,
+            )
+            if run._stop == "cancel":
+                self._runtime.writer.add(run, run.outcome("abandoned", _ABANDONED))
+            self._runtime.job_is_stuck()
+
     def _end(self, run: Run, outcome: Outcome) -> None:
-        run.is_over = True
-        del self.active[run]
-        self._finished(run, outcome)
+        if type(place := self.active.pop(run)) is Child:
+            self._children.give_back(place)
+        self._runtime.writer.add(run, outcome)  # First, so that a small batch is stored before the next claim.
+        self._runtime.claimer.room.set()
+
+
+def _in_thread(run: Run) -> Outcome:
+    run.thread_id = threading.get_ident()
+    return run.call()

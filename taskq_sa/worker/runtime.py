@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from taskq_sa._core import heartbeat, version
+from taskq_sa._core import snapshots, version, workers
 from taskq_sa._core.claim import Claimant
 from taskq_sa._core.tables import tables
 from taskq_sa._db import faults
@@ -19,20 +20,25 @@ from taskq_sa._db.engines import Source
 from taskq_sa._db.link import Link, LoopLink
 from taskq_sa._log import log
 from taskq_sa._policy.ids import new_ids
-from taskq_sa._policy.outcomes import Change, Outcome
+from taskq_sa._policy.outcomes import Change
 from taskq_sa.actors import AnyActor
 from taskq_sa.errors import SchemaError
 from taskq_sa.settings import Settings
+from taskq_sa.worker.child import Setup
+from taskq_sa.worker.children import Children
 from taskq_sa.worker.claimer import Claimer
-from taskq_sa.worker.clients import Clients
+from taskq_sa.worker.guard import LeaseGuard
 from taskq_sa.worker.heartbeat import Heartbeat
+from taskq_sa.worker.host import WorkerHost
 from taskq_sa.worker.ledger import Ledger
 from taskq_sa.worker.listener import Listener
 from taskq_sa.worker.maintenance import Maintenance
-from taskq_sa.worker.run import Run
 from taskq_sa.worker.runner import Runner
+from taskq_sa.worker.shutdown import EXIT_STUCK, Shutdown
+from taskq_sa.worker.stalls import Stalls
 from taskq_sa.worker.threads import call_on
 from taskq_sa.worker.waits import wait_for
+from taskq_sa.worker.watchdog import TICK, Watchdog
 from taskq_sa.worker.writer import Writer
 
 _START_PATIENCE = 5.0
@@ -51,71 +57,91 @@ class Plan:
 
 
 class Runtime:
-    def __init__(self, plan: Plan) -> None:
+    """Only a worker that `owns_process` ever ends it."""
+
+    def __init__(self, plan: Plan, *, owns_process: bool) -> None:
         self.engine, self.actors, self.queues = plan.engine, plan.actors, plan.queues
         self.settings = settings = plan.settings
         self.tables = tables(settings.schema)
-        homes = {name: actor.__module__ for name, actor in plan.actors.items()}
+        self.owns_process = owns_process
         me = UUID(new_ids(1)[0])
-        self.profile = heartbeat.Profile(
-            me, socket.gethostname(), os.getpid(), plan.queues, settings.concurrency, homes
+        self.profile = workers.Profile(
+            id=me,
+            hostname=socket.gethostname(),
+            pid=os.getpid(),
+            queues=plan.queues,
+            labels=list(settings.labels),
+            concurrency=settings.concurrency,
+            supervisor_grace=settings.supervisor_grace,
+            actors={name: actor.__module__ for name, actor in plan.actors.items()},
         )
         self.claimant = Claimant(me, list(plan.actors), settings.lock_lease)
-        self.stopping = False
+        self.stopping = self.is_serving = False
+        self._is_isolated = self._until_idle = False
         self._loop = asyncio.get_running_loop()
-        self._until_idle = False
 
         def link(engine: sa.Engine) -> LoopLink:
             return LoopLink(Link(engine, settings.call_timeout, idle_timeout=settings.lock_lease / 3))
 
+        url = plan.source if isinstance(plan.source, str | sa.URL) else plan.source.url
+        self.children = Children(Setup(url, settings, me, None))
         self.link = link(plan.engine)
-        self.clients = Clients(plan.source, settings)
+        self.host = WorkerHost(plan.source, settings, me)
         self.ledger = Ledger(settings.lock_lease)
         self.claimer = Claimer(self)
-        self.runner = Runner(self._finished)
+        self.runner = Runner(self, self.children)
         self.writer = Writer(self, link(plan.engine))
         self.heartbeat = Heartbeat(self)
-        self._maintenance = Maintenance(self)
+        self.maintenance = Maintenance(self)
+        self.guard = LeaseGuard(settings, lambda: bool(self.runner.active), may_exit=owns_process)
+        self.stalls = Stalls(threading.get_ident())
+        self.watchdog = Watchdog(self)
+        self.shutdown = Shutdown(self)
         self._listener = Listener(self, link(plan.listen_engine))
 
     async def register(self) -> None:
         """Check the schema and announce the worker. Raises if it cannot work."""
+        self.watchdog.start()
         try:
             await self.link.call(
                 lambda link: faults.with_retries(link.engine, _START_PATIENCE, lambda: link.run(self._register))
             )
         except BaseException as error:
+            self.watchdog.stop()
             await self.link.close()
             if isinstance(error, sa.exc.DBAPIError):
                 raise SchemaError(f"the worker cannot use its schema: {faults.describe(error)}") from None
             raise
 
     async def serve(self, until_idle: bool) -> None:
-        """Work until `stop`, then finish the running jobs."""
-        self._until_idle = until_idle
+        """Work until `stop`. Then: stop claiming, resign, drain, interrupt, write outcomes, stop the heartbeat."""
+        self._until_idle, self.is_serving = until_idle, True
+        self._tick()
         self.heartbeat.start()
-        self._maintenance.start()
+        self.maintenance.start()
         tasks = [asyncio.create_task(self.writer.run(), name="taskq-writer")]
+        tasks[0].add_done_callback(self._writer_ended)
         if self.settings.listen:
             tasks.append(asyncio.create_task(self._listener.run(), name="taskq-listener"))
         try:
             await self.claimer.run(until_idle)
-            self.stopping = True
-            tasks.append(asyncio.create_task(self._maintenance.stop(self.settings.call_timeout)))
-            await self._drain()
+        except BaseException:
+            self.shutdown.start_clock(at_once=True)
+            raise
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, self._maintenance.stop(self.settings.call_timeout), return_exceptions=True)
-            await self.heartbeat.stop(self.settings.call_timeout)
-            self.runner.close()
-            await self.clients.close()
-            await self.link.close()
-            log(logging.INFO, "worker.stopped", worker_id=self.profile.id)
+            self.stopping = True
+            self.maintenance.ask_to_stop()
+            try:
+                await self._drain()
+            finally:
+                await self._close(tasks)
+        if not tasks[0].cancelled():
+            tasks[0].result()
 
-    def stop(self) -> None:
+    def stop(self, why: str) -> None:
         if not self.stopping:
-            log(logging.INFO, "worker.stopping", "finishing the running jobs", running=len(self.runner.active))
+            message = f"{why}; finishing the running jobs"
+            log(logging.INFO, "worker.stopping", message, running=len(self.runner.active))
         self.stopping = True
         self.claimer.wake()
         self.claimer.room.set()
@@ -127,23 +153,55 @@ class Runtime:
     def written(self, changes: list[Change]) -> None:
         """A batch of outcomes is stored. `changes` leaves out the plain successes."""
         self.claimer.room.set()
-        if any(change.status == "pending" for change in changes):
-            self.claimer.hint()
+        if any(change.delay == 0 and change.status != "succeeded" for change in changes):
+            self.claimer.hint()  # It is pending again, or may have an `on_failure`.
         elif self._until_idle and not self.ledger.runs:
             self.claimer.wake()
         if any(0 < change.delay < self.settings.sweep_interval for change in changes):
-            self._maintenance.wake()
+            self.maintenance.wake()
 
-    def _finished(self, run: Run, outcome: Outcome) -> None:
-        self.writer.add(run, outcome)  # First, so that a small batch is stored before the next claim.
-        self.claimer.room.set()
+    def renewed(self, began: float) -> None:
+        """From the heartbeat's thread."""
+        self.guard.renewed(began)
+        self.soon(self.claimer.room.set)
+
+    def job_is_stuck(self) -> None:
+        self.heartbeat.renew_now()
+        if self.owns_process:
+            self.stop("a job will not stop, and only the end of this process can end it")
+
+    def _writer_ended(self, writer: asyncio.Task[None]) -> None:
+        if not writer.cancelled():
+            self.shutdown.start_clock(at_once=True)
+            self.stop("outcomes can no longer be written")
+
+    def _tick(self) -> None:
+        self._ticker = self._loop.call_later(TICK, self._tick)
+        now = self.watchdog.loop_ran_at = time.monotonic()
+        if self.guard.is_cut_off != self._is_isolated:
+            self._is_isolated = not self._is_isolated
+            if self._is_isolated:
+                message = "leases cannot be renewed, so jobs are stopped; one that will not stop ends the process"
+                log(logging.ERROR, "worker.isolated", message, running=len(self.runner.active))
+            else:
+                log(logging.INFO, "worker.reconnected")
+        if self._is_isolated:
+            self.runner.stop_all("isolation")
+        if now >= self.shutdown.deadline:
+            self.runner.stop_all("hand-back")
+        self.runner.check(now)
+        if not self.stopping and (why := self.shutdown.reason_to_recycle(self.claimer.jobs_started)):
+            self.stop(why)
 
     def _register(self, conn: sa.Connection) -> None:
         version.require_usable(conn, self.tables)
-        for name, module in heartbeat.homes_elsewhere(conn, self.tables, self.profile).items():
+        snapshots.read(conn, self.tables)  # Begins the epoch. A worker that predates it would seem cut off.
+        for name, module in workers.homes_elsewhere(conn, self.tables, self.profile).items():
             message = "a live worker has an actor of this name from another module, and either may run its jobs"
             log(logging.WARNING, "actor.name_shared", message, actor=name, here=self.profile.actors[name], there=module)
-        heartbeat.beat(conn, self.tables, self.profile, self.settings.lock_lease)
+        self.guard.renewed(time.monotonic())
+        workers.beat(conn, self.tables, self.profile, self.settings.lock_lease)
+        self.shutdown.announce()
         log(
             logging.INFO,
             "worker.started",
@@ -154,11 +212,39 @@ class Runtime:
         )
 
     async def _drain(self) -> None:
-        while self.runner.active:
-            await wait_for(self.claimer.room, 1)
+        def has_time() -> bool:
+            return time.monotonic() < self.shutdown.give_up_at
+
+        while any(not run.is_stuck for run in self.runner.active) and has_time():
+            await wait_for(self.claimer.room, TICK)
         # Past a lease the jobs are somebody else's, and their outcomes would be refused.
         give_up = time.monotonic() + self.settings.lock_lease
-        while self.ledger.runs and (left := give_up - time.monotonic()) > 0:
-            await wait_for(self.claimer.room, left)
-        if self.ledger.runs:
-            log(logging.ERROR, "outcomes.dropped", "these jobs will run again", jobs=len(self.ledger.runs))
+        while self.writer.has_work and has_time() and time.monotonic() < give_up:
+            await wait_for(self.claimer.room, TICK)
+
+    async def _close(self, tasks: list[asyncio.Task[None]]) -> None:
+        if self.runner.active and self.owns_process:
+            self.shutdown.exit_process(EXIT_STUCK if any(run.is_stuck for run in self.runner.active) else 0)
+        self.runner.stop_all("hand-back")
+        self.children.kill(idle_too=False)
+        self.is_serving = False
+        self._ticker.cancel()
+        self.guard.rest(for_good=True)
+        if not self.owns_process:
+            self.watchdog.stop()
+        for task in tasks:
+            task.cancel()
+        patience = min(self.settings.call_timeout, max(0.0, self.shutdown.gone_at - time.monotonic()))
+        if self.runner.active:
+            log(logging.WARNING, "worker.jobs_outlive_it", "they keep their leases", jobs=len(self.runner.active))
+            self.heartbeat.stop_when_jobs_end()
+        else:
+            tasks.append(asyncio.create_task(self.heartbeat.stop(patience)))
+        await asyncio.gather(*tasks, self.maintenance.stop(patience), return_exceptions=True)
+        self.runner.close()
+        if self.children.all:
+            await asyncio.to_thread(self.children.close)
+        if not self.runner.active:
+            await self.host.close()
+        await self.link.close()
+        log(logging.INFO, "worker.stopped", worker_id=self.profile.id)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
-from datetime import timedelta
+from datetime import UTC, timedelta
 from itertools import islice
 from uuid import UUID
 
@@ -54,7 +54,7 @@ class DueSweep:
         column, shift = self._timer.column, timedelta()
         if self._timer is timers.LEASE:
             column, shift = "started_at", timedelta(seconds=self._settings.lock_lease)
-        cuts = [(at + shift, job_id) for at, job_id in landmarks.sample(conn, self._tables, column)]
+        cuts = [(at.astimezone(UTC) + shift, job_id) for at, job_id in landmarks.sample(conn, self._tables, column)]
         self._cursor.history.begin(BEGINNING, self._cursor.passed, cuts, began)
         self._cursor.history.charge(time.monotonic() - began)
 
@@ -69,6 +69,8 @@ class DueSweep:
             else:
                 slices[0] = reached, slices[0][1]
             cursor.history.charge(time.monotonic() - began)
+        if self._timer is timers.DEADLINE:
+            cursor.late.clear()
         while cursor.late and len(cursor.found) < 2 * size:
             keys = timers.late(conn, self._tables, self._timer, cursor.late[0], cursor.passed[0], size)
             cursor.found.update(dict.fromkeys(str(UUID(int=split_key(key)[1])) for key in keys))

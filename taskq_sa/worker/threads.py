@@ -87,9 +87,12 @@ class Repeater:
     def wake(self) -> None:
         self._woken.set()
 
-    async def stop(self, patience: float) -> None:
+    def ask_to_stop(self) -> None:
         self._stopping = True
         self.wake()
+
+    async def stop(self, patience: float) -> None:
+        self.ask_to_stop()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._ended.wait(), patience)
 

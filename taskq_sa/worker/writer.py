@@ -44,6 +44,10 @@ class Writer:
         """A crash repeats the jobs whose outcomes were not written, so few may pile up."""
         return len(self._waiting) > 2 * self._runtime.settings.concurrency
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._locked)
+
     def add(self, run: Run, outcome: Outcome) -> None:
         self._waiting.append((run, outcome))
         self._woken.set()
@@ -79,7 +83,7 @@ class Writer:
             self._locked += [finished for finished in batch if finished[1] in locked]
             self._locked_retry_at = time.monotonic() + _RETRY
             batch = [finished for finished in batch if finished[1] not in locked]
-        runtime.ledger.runs.difference_update([run for run, _ in batch])
+        runtime.ledger.runs.difference_update([run for run, outcome in batch if outcome.kind != "abandoned"])
         if settled or logger.isEnabledFor(logging.DEBUG):
             _log_outcomes(batch, settled)
         runtime.written(list(settled.values()))
@@ -115,10 +119,12 @@ class Writer:
         t, me, max_crashes = self._runtime.tables, self._runtime.claimant.worker_id, self._runtime.settings.max_crashes
         plain: list[Outcome] = []
         others: list[Outcome] = []
-        for _, outcome in batch:
-            (plain if outcome.kind == "succeeded" and outcome.claim_no == 1 else others).append(outcome)
+        for run, outcome in batch:
+            (plain if outcome.kind == "succeeded" and outcome.claim_no == 1 and not run._stop else others).append(
+                outcome
+            )
         unsure = plain if plain and link.run(finish.succeed, t, me, plain) < len(plain) else []
-        settled = dict(link.transact(finish.settle, t, me, others, max_crashes)) if others else {}
+        settled = link.transact(finish.settle, t, me, others, max_crashes) if others else {}
         unsure += [outcome for outcome in others if outcome not in settled]
         return settled, set(link.run(finish.still_owned, t, me, unsure) if unsure else ())
 
@@ -135,10 +141,12 @@ def _log_outcomes(batch: list[Finished], settled: dict[Outcome, Change]) -> None
     for run, outcome in batch:
         change = settled.get(outcome)
         job = {"job_id": outcome.job_id, "actor": run.actor, "attempt": run.attempt}
-        if outcome.failure is None:
-            log(logging.DEBUG, f"job.{outcome.kind}", "", traceback=None, **job)
-        elif change:
-            error_class, message, traceback = outcome.failure
+        if change and change.recorded_as in ("cancelled", "interrupted") and change.status != "failed":
+            log(logging.INFO, f"job.{change.recorded_as}", "", traceback=None, **job)
+        elif not (change and change.failure):
+            log(logging.DEBUG, "job.ended", "", traceback=None, status=change and change.status, **job)
+        else:
+            error_class, message, traceback = change.failure
             level, event = logging.ERROR, f"job.{change.status}"
             if change.status in ("pending", "scheduled"):
                 level, event = logging.WARNING, "job.retrying"

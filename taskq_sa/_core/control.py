@@ -1,0 +1,73 @@
+"""Cancelling and retrying jobs from outside. Each runs in the caller's transaction, and waits for locked rows."""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from taskq_sa._core import events, transitions
+from taskq_sa._core.enqueue import waiting_until
+from taskq_sa._core.sql import NOW, Expression, Row, among_ids, id_list, values
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.outcomes import CANCEL_ASKED, Change
+from taskq_sa.models import WAITING
+
+BATCH = 1000
+
+
+def cancel(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> list[str]:
+    """Cancel a batch of the matching jobs: waiting ones at once, running ones by asking. Returns their ids."""
+    job = t.jobs.c
+    rows = _lock(conn, t, *conditions, job.status.in_(WAITING) | ((job.status == "running") & (job.cancel_phase == 0)))
+    waiting = [row for row in rows if row.status != "running"]
+    transitions.apply(conn, t, [(row, Change("cancelled", transitions.standing(row).tally)) for row in waiting])
+    if running := [row.id for row in rows if row.status == "running"]:
+        ask = sa.update(t.jobs).where(among_ids(job.id)).values(cancel_phase=CANCEL_ASKED)
+        conn.execute(ask, values(ids=id_list(running)))
+    return _recorded(conn, t, "cancelled", rows)
+
+
+def retry(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> list[str]:
+    """Make a batch of the matching jobs pending now, each with at least one attempt left. Returns their ids."""
+    job = t.jobs.c
+    # An abandoned job keeps its lease for as long as its code runs.
+    has_stopped = (job.status == "abandoned") & func.coalesce(job.lock_expires_at <= NOW, True)
+    rows = _lock(conn, t, *conditions, job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped)
+    if rows:
+        again = sa.update(t.jobs).where(among_ids(job.id))
+        again = again.values(
+            **waiting_until(NOW),
+            **dict.fromkeys(("finished_at", "locked_by_worker", "lock_expires_at"), sa.null()),
+            max_attempts=sa.case((job.max_attempts <= job.failures, job.failures + 1), else_=job.max_attempts),
+            # One that had used up its crashes still runs alone.
+            crashes=func.least(job.crashes, 2),
+            deadline_at=sa.case((job.deadline_at > NOW, job.deadline_at)),
+            cancel_phase=0,
+        )
+        conn.execute(again, values(ids=id_list(row.id for row in rows)))
+    return _recorded(conn, t, "retried", rows)
+
+
+def by_id(t: Tables, job_id: UUID) -> Expression:
+    return t.jobs.c.id == job_id
+
+
+def after(t: Tables, job_id: str) -> Expression:
+    return t.jobs.c.id > UUID(job_id)
+
+
+def up_to_newest(conn: sa.Connection, t: Tables) -> Expression:
+    newest = conn.scalar(sa.select(t.jobs.c.id).order_by(t.jobs.c.id.desc()).limit(1))
+    return sa.false() if newest is None else t.jobs.c.id <= newest
+
+
+def _lock(conn: sa.Connection, t: Tables, *conditions: Expression) -> Sequence[Row]:
+    # In the order of their ids, so that two bulk changes cannot deadlock.
+    rows = transitions.state(t, *conditions).order_by(t.jobs.c.id).limit(BATCH)
+    return conn.execute(rows.with_for_update(key_share=True)).all()
+
+
+def _recorded(conn: sa.Connection, t: Tables, kind: str, rows: Sequence[Row]) -> list[str]:
+    events.record(conn, t, kind, {row.id: {"was": row.status} for row in rows})
+    return [row.id for row in rows]

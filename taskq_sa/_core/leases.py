@@ -1,0 +1,78 @@
+"""The leases of a worker's jobs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from taskq_sa._core import finish
+from taskq_sa._core.claim import Claimant
+from taskq_sa._core.sql import NOW, STAMP, Select, among_ids, by_id, const, id_list, interval, param, values
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.outcomes import Outcome
+
+Claim = tuple[str, int]  # A job's id and its claim number.
+
+
+class Renewal(NamedTuple):
+    job_id: str
+    claim_no: int
+    cancel_phase: int = 0
+    parting: Outcome | None = None  # What the job is to become if this lease runs out, in place of a crash.
+
+
+def renew(conn: sa.Connection, t: Tables, worker_id: UUID, lease: float, renewals: Sequence[Renewal]) -> set[str]:
+    """Make the leases end `lease` seconds from now. Passes over locked rows, and returns the ids of the others."""
+    # Of two claims of one job, the later counts.
+    notes = {
+        each.job_id: {"claim_no": each.claim_no, "cancel_phase": each.cancel_phase}
+        | ({"parting": each.parting.to_json()} if each.parting else {})
+        for each in sorted(renewals, key=lambda each: each.claim_no)
+    }
+    given = values(ids=id_list(notes), notes=json.dumps(notes), worker=worker_id, lease=lease)
+    return set(conn.scalars(_renew(t), given))
+
+
+def cancel_phases(conn: sa.Connection, t: Tables, worker_id: UUID, ids: Iterable[str]) -> dict[Claim, int]:
+    """A claim that is missing from the answer is no longer ours."""
+    rows = conn.execute(_cancel_phases(t), values(ids=id_list(ids), worker=worker_id))
+    return {(job_id, claim_no): phase for job_id, claim_no, phase in rows}
+
+
+def claimed_lately(conn: sa.Connection, t: Tables, who: Claimant, seconds: float) -> list[Claim]:
+    """The claims of this worker that were made or renewed in the last `seconds`."""
+    job = t.jobs.c
+    since = NOW + interval(sa.literal(who.lease - seconds, sa.Double))
+    mine = job.status == const("running"), job.lock_expires_at >= since, job.locked_by_worker == who.worker_id
+    rows = conn.execute(sa.select(job.id.cast(sa.Text), job.claim_no).where(*mine).order_by(job.lock_expires_at))
+    return [(row[0], row[1]) for row in rows]
+
+
+@cache
+def _renew(t: Tables) -> sa.Executable:
+    job, note = t.jobs.c, by_id("notes", t.jobs.c.id)
+    claim_no, phase = (note.op("->>")(const(name)).cast(sa.Integer) for name in ("claim_no", "cancel_phase"))
+    return (
+        t.update_unlocked(*finish.owned_by_worker(t), job.claim_no == claim_no)
+        .values(
+            lock_expires_at=NOW + interval(param("lease", sa.Double)),
+            timer_xid=STAMP,
+            cancel_phase=func.greatest(job.cancel_phase, phase),
+            parting_outcome=note.op("->")(const("parting")),
+        )
+        .returning(job.id.cast(sa.Text))
+    )
+
+
+@cache
+def _cancel_phases(t: Tables) -> Select:
+    job = t.jobs.c
+    # A job that committed its own success is not lost, though its code may still run.
+    completed = job.status == const("succeeded")
+    phase = sa.case((completed, const(0)), else_=job.cancel_phase)
+    ours = sa.and_(*finish.owned_by_worker(t)[1:]) | completed
+    return sa.select(job.id.cast(sa.Text), job.claim_no, phase).where(among_ids(job.id), ours)

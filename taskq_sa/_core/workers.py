@@ -1,0 +1,107 @@
+"""The rows in which workers say that they are alive, and are asked to drain."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import ARRAY, insert
+
+from taskq_sa._core.sql import NOW, Select, array, const, interval, json_param, param, values
+from taskq_sa._core.tables import Tables
+
+
+class Profile(NamedTuple):
+    id: UUID
+    hostname: str
+    pid: int
+    queues: list[str]
+    labels: list[str]
+    concurrency: int
+    supervisor_grace: float | None
+    actors: Mapping[str, str]
+
+
+class Draining(NamedTuple):
+    id: UUID
+    hostname: str
+    pid: int
+    is_alive: bool
+    jobs: list[tuple[UUID, str, float]]  # The id, the actor and the seconds so far of each running job.
+
+
+def beat(
+    conn: sa.Connection,
+    t: Tables,
+    profile: Profile,
+    lease: float,
+    locked_jobs: Sequence[str] = (),
+    stalls: Sequence[Mapping[str, object]] = (),
+) -> None:
+    """Mark the worker as alive, creating its row if there is none."""
+    given = values(**profile._asdict() | {"actors": json.dumps(profile.actors)})
+    conn.execute(_beat(t), given | values(lease=lease, locked_jobs=list(locked_jobs), stalls=json.dumps(stalls)))
+
+
+def goodbye(conn: sa.Connection, t: Tables, worker_id: UUID) -> None:
+    conn.execute(sa.delete(t.workers).where(t.workers.c.id == worker_id))
+
+
+def homes_elsewhere(conn: sa.Connection, t: Tables, profile: Profile) -> dict[str, str]:
+    """This worker's actors that a live worker has from another module, and that module."""
+    worker = t.workers.c
+    others = conn.scalars(sa.select(worker.actors.cast(sa.Text)).where(worker.expires_at > NOW))
+    homes = (pair for actors in others for pair in json.loads(actors).items())
+    return {name: module for name, module in homes if profile.actors.get(name, module) != module}
+
+
+def is_asked_to_drain(conn: sa.Connection, t: Tables, worker_id: UUID) -> bool:
+    return bool(conn.scalar(_is_asked_to_drain(t), values(id=worker_id)))
+
+
+def ask_to_drain(
+    conn: sa.Connection, t: Tables, ids: Collection[UUID], queues: Collection[str], labels: Collection[str]
+) -> list[UUID]:
+    """Ask the live workers that match each filter that is not empty. Returns their ids."""
+    worker = t.workers.c
+    matches = [worker.expires_at > NOW, *([worker.id.in_(ids)] if ids else [])]
+    for column, wanted in ((worker.queues, queues), (worker.labels, labels)):
+        matches += [column.overlap(sa.literal(list(wanted), ARRAY(sa.Text)))] if wanted else []
+    asked = sa.update(t.workers).where(*matches).values(drain_asked_at=func.coalesce(worker.drain_asked_at, NOW))
+    return list(conn.scalars(asked.returning(worker.id)))
+
+
+def draining(conn: sa.Connection, t: Tables, ids: Collection[UUID]) -> list[Draining]:
+    """Those of the workers that have not said goodbye."""
+    worker, job = t.workers.c, t.jobs.c
+    rows = conn.execute(
+        sa.select(worker.id, worker.hostname, worker.pid, worker.expires_at > NOW).where(worker.id.in_(ids))
+    )
+    left = {row[0]: Draining(row[0], row[1], row[2], row[3], []) for row in rows}
+    age = func.extract("epoch", NOW - job.started_at).cast(sa.Double)
+    running = job.status == const("running"), job.lock_expires_at > NOW, job.locked_by_worker.in_(left)
+    jobs = sa.select(job.locked_by_worker, job.id, job.actor, age).where(*running).order_by(job.started_at)
+    for worker_id, job_id, actor, seconds in conn.execute(jobs):
+        left[worker_id].jobs.append((job_id, actor, seconds))
+    return [left[worker_id] for worker_id in sorted(left)]
+
+
+@cache
+def _beat(t: Tables) -> sa.Insert:
+    alive = {
+        "last_seen_at": NOW,
+        "expires_at": NOW + interval(param("lease", sa.Double)),
+        "locked_jobs": array("locked_jobs", sa.Text).cast(ARRAY(sa.Uuid)),
+        "stalls": json_param("stalls"),
+    }
+    plain = {name: param(name, t.workers.c[name].type) for name in Profile._fields if name != "actors"}
+    new = insert(t.workers).values(**plain, actors=json_param("actors"), **alive)
+    return new.on_conflict_do_update(index_elements=[t.workers.c.id], set_=alive)
+
+
+@cache
+def _is_asked_to_drain(t: Tables) -> Select:
+    return sa.select(t.workers.c.drain_asked_at.is_not(None)).where(t.workers.c.id == param("id", sa.Uuid))

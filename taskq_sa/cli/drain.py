@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from taskq_sa._log import printable
+from taskq_sa.cli import options
+
+if TYPE_CHECKING:
+    from taskq_sa._core.workers import Draining
+
+_POLL, _REPORT_EVERY, _JOBS_SHOWN = 0.2, 10.0, 5
+
+
+@click.command()
+@click.option(
+    "--queue", "--queues", "queues", multiple=True, metavar="A,B", help="Only workers that serve one of these."
+)
+@click.option("--label", "labels", multiple=True, metavar="A,B", help="Only workers with one of these labels.")
+@click.option("--id", "--worker", "ids", multiple=True, metavar="UUID", help="Only these workers.")
+@click.option("--wait", is_flag=True, help="Wait until they have exited.")
+@click.option("--timeout", metavar="DURATION", help="Wait at most this long, and fail if some are left.")
+@options.database
+def drain(
+    queues: tuple[str, ...],
+    labels: tuple[str, ...],
+    ids: tuple[str, ...],
+    wait: bool,
+    timeout: str | None,
+    url: str | None,
+    schema: str | None,
+) -> None:
+    """Ask the workers that run now to finish their jobs and exit.
+
+    Workers that start later are not affected.
+    """
+    from taskq_sa import _checks
+    from taskq_sa.client import Client
+
+    patience = float("inf") if timeout is None else _checks.seconds("--timeout", timeout)
+    with Client(url, schema=schema) as client:
+        fleet = client._operations.control
+        asked = fleet.ask_to_drain(*map(options.names, (ids, queues, labels)))
+        click.echo(
+            f"Asked {len(asked)} worker{'s' * (len(asked) != 1)} to drain." if asked else "No live worker matches."
+        )
+        if not asked or not (wait or timeout):
+            return
+        listed = fleet.draining(asked)
+        give_up, report_at, shown = time.monotonic() + patience, 0.0, 0
+        while any(worker.is_alive for worker in listed):
+            left = [worker for worker in listed if worker.is_alive]
+            if time.monotonic() >= give_up:
+                raise click.ClickException(f"still running after {patience:g} s:\n{_described(left)}")
+            if len(left) != shown or time.monotonic() >= report_at:
+                click.echo(f"Waiting for:\n{_described(left)}")
+                shown, report_at = len(left), time.monotonic() + _REPORT_EVERY
+            time.sleep(_POLL)
+            listed = fleet.draining(asked)
+    if listed:
+        click.echo(f"Went silent without saying goodbye; their jobs will run again:\n{_described(listed)}")
+    click.echo("Drained.")
+
+
+def _described(workers: list[Draining]) -> str:
+    lines = []
+    for worker in workers:
+        lines.append(f"  worker {worker.id} (pid {worker.pid} on {worker.hostname})")
+        lines += [f"    {actor} {job_id}, running for {age:.0f} s" for job_id, actor, age in worker.jobs[:_JOBS_SHOWN]]
+        if len(worker.jobs) > _JOBS_SHOWN:
+            lines.append(f"    and {len(worker.jobs) - _JOBS_SHOWN} more jobs")
+    return "\n".join(map(printable, lines))

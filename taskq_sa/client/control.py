@@ -1,0 +1,75 @@
+"""Operations that change jobs and workers from outside, written once as blocking code."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from taskq_sa import _checks
+from taskq_sa._core import control, filters, hints, reads, session, workers
+from taskq_sa._core.sql import Expression
+from taskq_sa._core.tables import Tables
+from taskq_sa.client.database import Database
+from taskq_sa.client.hints import Hints
+from taskq_sa.client.transactions import connection_of
+from taskq_sa.errors import InvalidArgument
+
+T = TypeVar("T")
+Action = Callable[[sa.Connection, Tables, Sequence[Expression]], list[str]]
+
+_HINTS: dict[Action, str] = {control.cancel: hints.CONTROL, control.retry: hints.ALL_QUEUES}
+
+
+class Control:
+    def __init__(self, db: Database, hints: Hints) -> None:
+        self._db, self._tables, self._hints = db, db.tables, hints
+
+    def change_one(self, action: Action, job_id: object, tx: sa.Connection | Session | None) -> bool:
+        checked = _checks.uuid("job_id", job_id)
+
+        def change(conn: sa.Connection) -> bool:
+            changed = action(conn, self._tables, [control.by_id(self._tables, checked)])
+            if not changed:
+                reads.result(conn, self._tables, checked)  # Raises if there is no such job.
+            return bool(changed)
+
+        return self._atomically(tx, change, _HINTS[action])
+
+    def change_all(self, action: Action, given: Mapping[str, Any], tx: sa.Connection | Session | None) -> int:
+        """In batches, each a transaction of its own unless `tx` is given. Jobs made meanwhile are left alone."""
+        t, conditions = self._tables, filters.conditions(self._tables, given)
+        if not conditions:
+            raise InvalidArgument("give at least one filter, such as status= or actor=")
+        (newest,) = self._atomically(tx, lambda conn: [control.up_to_newest(conn, t)], None)
+        total, rest = 0, [newest]
+        while ids := self._atomically(tx, lambda conn: action(conn, t, [*conditions, *rest]), _HINTS[action]):  # noqa: B023
+            total += len(ids)
+            rest = [newest, control.after(t, max(ids))]
+        return total
+
+    def ask_to_drain(self, ids: Iterable[object], queues: Iterable[str], labels: Iterable[str]) -> list[UUID]:
+        checked = [_checks.uuid("a worker's id", each) for each in ids]
+        names = _checks.names("queue", list(queues)), _checks.names("label", list(labels))
+        return self._atomically(
+            None, lambda conn: workers.ask_to_drain(conn, self._tables, checked, *names), hints.CONTROL
+        )
+
+    def draining(self, ids: list[UUID]) -> list[workers.Draining]:
+        return self._db.run(lambda conn: workers.draining(conn, self._tables, ids))
+
+    def _atomically(
+        self, tx: sa.Connection | Session | None, operation: Callable[[sa.Connection], T], hint: str | None
+    ) -> T:
+        wanted = [] if hint is None else [hint]
+        if tx is None:
+            result = self._db.run(operation, atomic=True)
+            self._hints.send(wanted if result else [])
+            return result
+        conn = connection_of(tx, self._db)
+        with session.transaction(conn) if session.is_autocommit(conn) else nullcontext():
+            result = self._db.run_on(conn, operation)
+        self._hints.send_at_commit(conn, wanted if result else [])
+        return result

@@ -1,0 +1,147 @@
+"""Inside a child of the process executor: it runs one job at a time, and dies with its worker."""
+
+import contextvars
+import ctypes
+import importlib
+import logging
+import multiprocessing
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import reduce
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from taskq_sa._codec import failures
+from taskq_sa._core.claim import Claimed
+from taskq_sa._log import LOG_FORMAT
+from taskq_sa._policy.outcomes import Outcome
+from taskq_sa.actors import Actor, AnyActor
+from taskq_sa.context import JobContext
+from taskq_sa.errors import DatabaseUnavailable
+from taskq_sa.settings import Settings
+from taskq_sa.worker.host import WorkerHost
+from taskq_sa.worker.run import Run
+
+_PR_SET_PDEATHSIG = 1
+_BEAT_GAP = 0.05
+
+
+class Setup(NamedTuple):
+    url: str | sa.URL
+    settings: Settings
+    worker_id: UUID
+    log_level: int | None  # None if the worker's process logs nowhere.
+
+
+class Address(NamedTuple):
+    """Where a child finds an actor."""
+
+    module: str
+    attribute: str
+
+
+def address_of(actor: AnyActor) -> Address | None:
+    module: Any = sys.modules.get(actor.__module__)
+    names = [name for name, value in vars(module).items() if value is actor] if module else []
+    with suppress(AttributeError):
+        qualified = actor._function.__qualname__
+        names += [qualified] if reduce(getattr, qualified.split("."), module) is actor else []
+    return Address(actor.__module__, names[0]) if names else None
+
+
+def main(pipe: Connection, setup: Setup) -> None:
+    _die_with_parent()
+    os.setsid()  # So that a terminal's Ctrl-C misses it, and a kill also takes what its job has started.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)  # A supervisor may signal every process, but the worker decides.
+    host = _ChildHost(pipe, setup)
+    threading.Thread(target=host.listen, name="taskq-parent", daemon=True).start()
+    while job := host.jobs.get():
+        host.run(*job)
+        with suppress(Exception):
+            sys.stdout.flush()
+
+
+class _ChildHost(WorkerHost):
+    """Steps go through the worker, so that a child needs no connection of its own for them."""
+
+    def __init__(self, pipe: Connection, setup: Setup) -> None:
+        super().__init__(setup.url, setup.settings, setup.worker_id)
+        self.jobs: queue.SimpleQueue[tuple[Claimed, Address] | None] = queue.SimpleQueue()
+        self._pipe, self._log_level = pipe, setup.log_level
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._sending, self._asking = threading.Lock(), threading.Lock()
+        self._run: Run | None = None
+        self._beat_sent_at = 0.0
+
+    def listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                word, content = self._pipe.recv()
+                if word == "job":
+                    self.jobs.put(content)
+                elif word == "reply":
+                    self._replies.put(content)
+                elif (run := self._run) and (run.claimed.id, run.claimed.claim_no) == content[:2]:
+                    run.ask_to_stop(content[2])
+        if self._run:
+            os.killpg(0, signal.SIGKILL)
+        self.jobs.put(None)
+
+    def run(self, claimed: Claimed, address: Address) -> None:
+        try:
+            actor = reduce(getattr, address.attribute.split("."), importlib.import_module(address.module))
+            if not isinstance(actor, Actor):
+                raise TypeError(f"{address.module}.{address.attribute} is no longer an actor")
+        except BaseException as error:
+            failure = failures.describe(error)
+            return self._send("ended", (Outcome(claimed.id, claimed.claim_no, "errored", None, failure), False))
+        if self._log_level is not None:
+            logging.basicConfig(level=self._log_level, format=LOG_FORMAT)
+        run = self._run = Run(claimed, actor, self)
+        self._send("began", None)
+        outcome = contextvars.copy_context().run(run.call)
+        self._run = None
+        self._send("ended", (outcome, run._was_told))
+
+    def beat(self, job: JobContext) -> None:
+        if (now := time.monotonic()) - self._beat_sent_at > _BEAT_GAP:
+            self._beat_sent_at = now
+            self._send("beat", None)
+
+    def load_steps(self, job: JobContext, awaited: bool) -> dict[str, str]:
+        return dict(self._ask(job, "load_steps"))
+
+    def record_step(self, job: JobContext, name: str, value: str, awaited: bool) -> str | None:
+        stored: str | None = self._ask(job, "record_step", name, value)
+        return stored
+
+    def _ask(self, job: JobContext, method: str, *args: str) -> Any:
+        with self._asking:
+            self._send("ask", (method, args))
+            answer, fault = self._replies.get()
+        if fault:
+            job.checkpoint()
+            raise DatabaseUnavailable(fault)
+        return answer
+
+    def _send(self, word: str, content: object) -> None:
+        with self._sending:
+            self._pipe.send((word, content))
+
+
+def _die_with_parent() -> None:
+    """By the kernel's hand where it can, which works even while a job holds the GIL. Elsewhere `listen` does it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    parent = multiprocessing.parent_process()
+    if parent and parent.pid != os.getppid():
+        os._exit(1)

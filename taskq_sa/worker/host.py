@@ -1,0 +1,101 @@
+"""What a worker lends to its jobs: clients, and the writes behind `step` and `complete`."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from taskq_sa._core import finish, session, steps
+from taskq_sa._core.tables import tables
+from taskq_sa._db.engines import Source
+from taskq_sa._policy.outcomes import Outcome
+from taskq_sa.client import AsyncClient, Client
+from taskq_sa.client.bridge import database_for_jobs
+from taskq_sa.client.database import Database
+from taskq_sa.client.operations import Operations
+from taskq_sa.client.transactions import connection_of, unwrap
+from taskq_sa.context import JobContext, JobStopped
+from taskq_sa.errors import DatabaseUnavailable, InvalidArgument
+from taskq_sa.settings import Settings
+
+C = TypeVar("C", Client, AsyncClient)
+T = TypeVar("T")
+
+
+class WorkerHost:
+    """Each client is made on first use, so a worker whose jobs need none holds no connection for them."""
+
+    def __init__(self, source: Source, settings: Settings, worker_id: UUID) -> None:
+        self.max_size = settings.max_payload_size
+        self._source, self._settings, self._worker_id = source, settings, worker_id
+        self._tables = tables(settings.schema)
+        self._lock = threading.Lock()
+        self._client: Client | None = None
+        self._aclient: AsyncClient | None = None
+
+    @property
+    def client(self) -> Client:
+        with self._lock:
+            self._client = self._client or self._make(Client)
+            return self._client
+
+    @property
+    def aclient(self) -> AsyncClient:
+        with self._lock:
+            self._aclient = self._aclient or self._make(AsyncClient)
+            return self._aclient
+
+    def beat(self, job: JobContext) -> None:
+        """The worker reads the time from the job itself."""
+
+    def load_steps(self, job: JobContext, awaited: bool) -> dict[str, str]:
+        return self._patiently(job, awaited, lambda conn: steps.load(conn, self._tables, job._claimed.id))
+
+    def record_step(self, job: JobContext, name: str, value: str, awaited: bool) -> str | None:
+        claim = self._worker_id, job._claimed.id, job._claimed.claim_no
+        return self._patiently(job, awaited, lambda conn: steps.record(conn, self._tables, *claim, name, value))
+
+    def complete(self, job: JobContext, tx: object, result: str | None, awaited: bool) -> Callable[[], bool]:
+        """The write, for the caller to run. `tx` is looked at here, in the task that a scoped session belongs to."""
+        db, unwrapped = self._database(awaited), unwrap(tx, asynchronous=awaited)
+        outcome = Outcome(job._claimed.id, job._claimed.claim_no, "succeeded", result)
+
+        def write() -> bool:
+            conn = None if unwrapped is None else connection_of(unwrapped, db)
+            if conn is None or session.is_autocommit(conn):
+                raise InvalidArgument("complete() needs a transaction as tx; without one, just return from the actor")
+            if (level := finish.isolation_level(conn)) not in ("read committed", "read uncommitted"):
+                # Each renewal of the lease would make it fail to serialize, so it would work only by luck.
+                raise InvalidArgument(f"complete() needs a READ COMMITTED transaction, and this one is {level.upper()}")
+            return finish.complete(conn, self._tables, self._worker_id, outcome, self._settings.lock_lease)
+
+        return write
+
+    async def close(self) -> None:
+        if self._client:
+            await asyncio.to_thread(self._client.close)
+        if self._aclient:
+            await self._aclient.close()
+
+    def _patiently(self, job: JobContext, awaited: bool, operation: Callable[[sa.Connection], T]) -> T:
+        """An outage is no failure of the job's, so wait it out for as long as the job is not asked to stop."""
+        db = self._database(awaited)
+        while True:
+            try:
+                return db.run(operation, timeout=self._settings.call_timeout, patience=0)
+            except DatabaseUnavailable:
+                if job.cancellation_requested:
+                    raise JobStopped(job._stop) from None
+                db.sleep(0.1)
+
+    def _database(self, awaited: bool) -> Database:
+        return (self.aclient if awaited else self.client)._operations.db
+
+    def _make(self, kind: type[C]) -> C:
+        client = kind.__new__(kind)
+        database = database_for_jobs(self._source, self._settings, asynchronous=kind is AsyncClient)
+        client._operations = Operations(database)
+        return client

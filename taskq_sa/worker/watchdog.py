@@ -1,0 +1,74 @@
+"""A thread that needs nothing from the event loop: it watches that loop, and holds the worker to its deadline."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from taskq_sa._codec.failures import Failure
+from taskq_sa._log import log
+from taskq_sa.worker.shutdown import EXIT_STUCK
+from taskq_sa.worker.stalls import Stall
+
+if TYPE_CHECKING:
+    from taskq_sa.worker.runtime import Runtime
+
+TICK = 0.1
+
+
+class Watchdog:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._settings = runtime, runtime.settings
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="taskq-watchdog", daemon=True)
+        self._stall: Stall | None = None
+        self._stalled_for = 0.0
+        self.loop_ran_at = time.monotonic()
+
+    def start(self) -> None:
+        self.loop_ran_at = time.monotonic()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self) -> None:
+        runtime, woke_at = self._runtime, time.monotonic()
+        while not self._stopped.wait(TICK):
+            slept, woke_at = time.monotonic() - woke_at, time.monotonic()
+            if runtime.is_serving:
+                self._look_at_loop(woke_at, overslept=slept - TICK)
+            runtime.guard.rest()
+            if runtime.owns_process and woke_at >= runtime.shutdown.give_up_at:
+                runtime.shutdown.exit_process(0)
+
+    def _look_at_loop(self, now: float, overslept: float) -> None:
+        runtime, threshold = self._runtime, self._settings.stall_threshold
+        runs, lag = runtime.runner.active.copy(), now - self.loop_ran_at - TICK
+        if overslept >= threshold:
+            # This thread needs only the GIL, so somebody kept that from it. Or the whole process was paused.
+            if stall := runtime.stalls.gil_holder(runs):
+                runtime.stalls.report(stall, overslept)
+                runtime.stalls.count(stall, overslept)
+            self.loop_ran_at = max(self.loop_ran_at, min(now, self.loop_ran_at + overslept))
+        elif lag >= threshold:
+            if self._stall is None:
+                self._stall = runtime.stalls.blocking_call(runs)
+                runtime.stalls.report(self._stall, lag)
+            self._stalled_for = lag
+            if runtime.owns_process and lag >= self._settings.watchdog_timeout:
+                self._end_wedged(runtime.stalls.blocking_call(runs), lag)
+        elif self._stall:
+            runtime.stalls.count(self._stall, self._stalled_for)
+            self._stall = None
+        runtime.stalls.note_cpu(runs)
+
+    def _end_wedged(self, stall: Stall, lag: float) -> None:
+        message = f"the event loop was blocked for {lag:.0f} s at {stall.location}"
+        log(logging.CRITICAL, "worker.wedged", message, actor=stall.run and stall.run.actor)
+        # If no job is to blame, all are: handing them back free of charge could wedge one worker after another.
+        for run in [stall.run] if stall.run else self._runtime.runner.active.copy():
+            run.ended = run.ended or run.outcome("crashed", Failure("WorkerWedged", message))
+        self._runtime.shutdown.exit_process(EXIT_STUCK)
