@@ -77,7 +77,7 @@ def decide(outcome: Outcome, job: Standing, max_crashes: int) -> Change:
     if job.status == "abandoned":  # Its code has stopped at last.
         return Change("abandoned", job.tally)
     if outcome.kind == "succeeded":
-        recorded_as = "succeeded" if job.tally.attempt > 1 else None
+        recorded_as = "succeeded" if job.tally.attempt > 1 or job.tally.deferrals else None
         return Change("succeeded", job.tally, recorded_as=recorded_as, result=outcome.result)
     if job.is_cancelled:
         return Change("cancelled", job.tally, recorded_as="cancelled", failure=outcome.failure)

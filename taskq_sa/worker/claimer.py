@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import time
 from typing import TYPE_CHECKING
 
 from taskq_sa._core import hints, reads
@@ -97,7 +98,7 @@ class Claimer:
             if not (accepted := runtime.ledger.end_claim(began, runs)):
                 runtime.heartbeat.wake()
         if accepted and runs:
-            self._admit(runs, began)
+            self._admit(runs)
         return len(runs)
 
     def _free_slots(self) -> int:
@@ -109,7 +110,8 @@ class Claimer:
             free = min(free, settings.max_jobs - self.jobs_started)
         return min(free, 1) if self._one_by_one else free
 
-    def _admit(self, runs: list[Run], claimed_at: float) -> None:
+    def _admit(self, runs: list[Run]) -> None:
+        claimed_at = time.monotonic()  # After the database read its clock, so that no deadline comes early.
         for run in runs:
             run.claimed_at = claimed_at
             if run._claimed.crashes >= _CRASHES_TO_RUN_ALONE and not self._loner:

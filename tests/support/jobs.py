@@ -1,13 +1,16 @@
 """Actors for worker processes. They leave marks in files, and wait at gates that the test opens."""
 
 import asyncio
+import ctypes
+import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
-from taskq_sa import actor
+from taskq_sa import actor, current_job
 
 
 def mark(name, word):
@@ -73,3 +76,75 @@ async def exits_in_a_task() -> None:
         sys.exit(3)
 
     await asyncio.gather(leave())
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@actor
+def polite(name: str) -> int:
+    mark(name, "start")
+    while not is_open(name):
+        current_job().checkpoint()
+        time.sleep(0.01)
+    return os.getpid()
+
+
+@actor
+def in_two_steps(name: str) -> list[int]:
+    job = current_job()
+    first = job.step("first", lambda: mark(name, "first") or os.getpid())
+    return [first, polite(name)]
+
+
+@actor
+def works(name: str, n: int) -> int:
+    mark(name, str(n))
+    time.sleep(0.05)
+    return n
+
+
+@actor
+def holds_the_gil(name: str, seconds: int) -> None:
+    mark(name, "start")
+    hold_the_gil(seconds)
+    wait_at(name)
+
+
+@actor
+def hoards(megabytes: int) -> None:
+    globals()["hoard"] = b"x" * (megabytes << 20)
+
+
+@actor
+def forks_and_terminates() -> int | None:
+    ready = multiprocessing.get_context("fork").Event()
+    child = multiprocessing.get_context("fork").Process(target=lambda: (ready.set(), time.sleep(30)))
+    child.start()
+    ready.wait()
+    child.terminate()
+    child.join()
+    return child.exitcode
+
+
+@actor(executor="process")
+def in_a_process(name: str, how: str = "return") -> int:
+    job = current_job()
+    mark(name, "start")
+    if how == "segfault":
+        ctypes.string_at(0)
+    elif how == "stuck in C":
+        mark(f"{name}-grandchild", subprocess.Popen(["sleep", "60"]).pid)
+        hold_the_gil(60)
+    elif how == "polite":
+        try:
+            polite(name)
+        finally:
+            mark(name, "tidied")
+    elif how == "step":
+        pid = job.step("once", lambda: os.getpid() + job.attempt)
+        assert job.attempt > 1
+        job.client.enqueue(add.job(1, 2))
+        return pid
+    return os.getpid()
