@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from benchmarks import buffers, drain, horizon, report
+from benchmarks import buffers, chaos, drain, horizon, report, soak
 from benchmarks.contenders import CONTENDERS, TASKQ
-from benchmarks.server import open_server
+from benchmarks.server import Server, open_server
+from taskq_sa._embedded import EmbeddedPostgres
 
 COUNT = click.IntRange(min=1)
 
@@ -76,6 +77,50 @@ def buffers_command(jobs: int, url: str | None, out: Path) -> None:
                 f"analyzed {analyzed}: {', '.join(pairs)}; {len(slices)} calls to catch up, at most {max(slices):,}"
             )
         report.save(out / "buffers.json", server, [TASKQ], results)
+
+
+@main.command("chaos")
+@click.option("--seed", type=int, default=1, help="It fixes the jobs, and the order and lengths of the faults.")
+@click.option("--jobs", type=COUNT, default=20_000)
+@click.option("--faults", type=COUNT, default=56, help="The seven kinds take turns.")
+@click.option("--control", is_flag=True, help="Commit each effect apart from `complete`. The check should then fail.")
+@click.option("--logs", type=click.Path(file_okay=False, path_type=Path), help="Keep the workers' logs in this folder.")
+@out_option
+def chaos_command(seed: int, jobs: int, faults: int, control: bool, logs: Path | None, out: Path) -> None:
+    """Every effect exactly once, while workers, links and the server fail."""
+    if jobs < 100 * faults:
+        raise click.UsageError("--jobs must be at least 100 times --faults, so that each fault finds jobs in flight")
+    out.mkdir(parents=True, exist_ok=True)
+    # A black hole leaves its connections open on the server.
+    with EmbeddedPostgres(settings={"max_connections": "400"}) as postgres:
+        results = chaos.run(postgres, seed, jobs, faults, control=control, logs=logs)
+        click.echo(chaos.summary(results))
+        name = "chaos-control.json" if control else "chaos.json"
+        report.save(out / name, Server(postgres.url, embedded=True), [TASKQ], results)
+    _judge(results["violations"])
+
+
+@main.command("soak")
+@click.option("--jobs", type=COUNT, default=500_000)
+@click.option("--rounds", type=click.IntRange(min=5), default=50, help="Each enqueues its share and gives one sample.")
+@concurrency_option
+@url_option
+@out_option
+def soak_command(jobs: int, rounds: int, concurrency: int, url: str | None, out: Path) -> None:
+    """One worker's memory, threads, files and connections over many jobs."""
+    if jobs % rounds or jobs // rounds < 6 * concurrency:
+        raise click.UsageError("--jobs must divide evenly into --rounds, each at least six times --concurrency")
+    out.mkdir(parents=True, exist_ok=True)
+    with open_server(url) as server:
+        results = soak.measure(server, jobs, rounds, concurrency)
+        report.save(out / "soak.json", server, [TASKQ], results)
+    _judge(results["violations"])
+
+
+def _judge(violations: list[str]) -> None:
+    if violations:
+        raise click.ClickException("; ".join(violations))
+    click.echo("No violations.")
 
 
 if __name__ == "__main__":

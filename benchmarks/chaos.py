@@ -1,0 +1,119 @@
+"""A seeded chaos run: jobs are fed in shares, with a fault in each, and the tables are audited afterwards."""
+
+import random
+import re
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import chaos_faults
+from benchmarks.chaos_fleet import CONCURRENCY, LEASE, OVERSTAYED, WORKERS, Fleet
+from benchmarks.programs import chaos_jobs
+from benchmarks.server import connect, scalar
+from taskq_sa import Call, Client
+from taskq_sa._embedded import EmbeddedPostgres
+
+_PATIENCE = 60.0
+# Few in processes: each new worker starts its children afresh, and would otherwise do little else.
+_ACTORS = {chaos_jobs.on_the_loop: 50, chaos_jobs.in_a_thread: 49, chaos_jobs.in_a_process: 1}
+_N = "(j.payload -> 'plan' ->> 'n')::integer"
+_UNFINISHED = "status IN ('scheduled', 'pending', 'blocked', 'running')"
+
+# Each selects the numbers of the jobs that it is true of.
+_CHECKS = {
+    "lost": f"SELECT generate_series(0, %(jobs)s::integer - 1) EXCEPT SELECT {_N} FROM taskq.jobs j",
+    "unfinished": f"SELECT {_N} FROM taskq.jobs j WHERE {_UNFINISHED}",
+    "ended without success": f"SELECT {_N} FROM taskq.jobs j WHERE NOT ({_UNFINISHED} OR status = 'succeeded')",
+    "with a wrong result": f"""
+        SELECT {_N} FROM taskq.jobs j WHERE status = 'succeeded' AND result IS DISTINCT FROM to_jsonb({_N})""",
+    "with no effect": "SELECT generate_series(0, %(jobs)s::integer - 1) EXCEPT SELECT n FROM effects",
+    "with a repeated effect": "SELECT n FROM effects GROUP BY n HAVING count(*) > 1",
+    "whose effect differs from the recorded step": f"""
+        SELECT DISTINCT n FROM taskq.jobs j JOIN effects ON n = {_N} LEFT JOIN taskq.job_steps s ON s.job_id = j.id
+        WHERE s.value IS DISTINCT FROM to_jsonb(token)""",
+}
+_TALLIES = {
+    "statuses": "SELECT status, count(*) FROM taskq.jobs GROUP BY 1",
+    "jobs_by_crashes": "SELECT crashes::text, count(*) FROM taskq.jobs GROUP BY 1",
+    "unsuccessful_runs": """
+        SELECT concat_ws(' ', outcome, error_class), count(*) FROM taskq.job_attempts
+        WHERE outcome <> 'succeeded' GROUP BY 1""",
+}
+# A worker survives its own bugs by logging them.
+_INTERNAL_ERROR = re.compile(r"^\S+ \S+ (?:ERROR|CRITICAL) +((?!job\.)\S+\.failed)\b", re.MULTILINE)
+
+
+def run(
+    postgres: EmbeddedPostgres, seed: int, jobs: int, faults: int, *, control: bool = False, logs: Path | None = None
+) -> dict[str, Any]:
+    rng, url, began, timeline = random.Random(seed), postgres.url, time.monotonic(), []
+    calls = [_call(rng, n, control) for n in range(jobs)]
+    with Client(url) as client, connect(url) as conn:
+        client.migrate()
+        conn.execute(chaos_jobs.CREATE_EFFECTS)
+    with tempfile.TemporaryDirectory() as scratch:
+        logs = logs or Path(scratch)
+        logs.mkdir(parents=True, exist_ok=True)
+        with Fleet(url, logs) as fleet:
+            for number, fault in enumerate(chaos_faults.plan(rng, faults)):
+                share = calls[number::faults]
+                with Client(url) as client:
+                    client.enqueue_many(share)
+                # Into the share, so that the faults keep pace with the jobs and some are left for this one.
+                _wait_for_at_most(url, len(share) * 3 // 4, "status = 'pending'")
+                in_flight = chaos_faults.strike(fault, fleet, postgres)
+                at = round(time.monotonic() - began, 1)
+                timeline.append({"at": at, "kind": fault.kind, "seconds": fault.seconds, "in_flight": in_flight})
+                click.echo(f"{at:6.1f} s  {fault.kind}, with {in_flight} jobs in flight")
+            _wait_for_at_most(url, 0, _UNFINISHED)
+        errors = Counter(
+            event for log in logs.glob("worker-?.log") for event in _INTERNAL_ERROR.findall(log.read_text())
+        )
+    violations = _audit(url, jobs) + [f"workers logged {event} {count} times" for event, count in errors.items()]
+    if fleet.exits[OVERSTAYED]:
+        violations.append(f"{fleet.exits[OVERSTAYED]} workers outlived their grace after SIGTERM")
+    with connect(url) as conn:
+        return {
+            "settings": {"seed": seed, "jobs": jobs, "workers": WORKERS, "concurrency": CONCURRENCY, "lease": LEASE},
+            "seconds": round(time.monotonic() - began, 1),
+            "effects": scalar(conn, "SELECT count(*) FROM effects"),
+            "faults": dict(Counter(fault["kind"] for fault in timeline)),
+            "worker_exits": dict(fleet.exits),
+            **{name: dict(conn.execute(query).fetchall()) for name, query in _TALLIES.items()},
+            "violations": violations,
+            "timeline": timeline,
+        }
+
+
+def summary(results: dict[str, Any]) -> str:
+    lines = [f"{results['effects']:,} effects of {results['settings']['jobs']:,} jobs in {results['seconds']:g} s"]
+    for name in ("faults", "worker_exits", *_TALLIES):
+        lines.append(f"{name.replace('_', ' ')}:")
+        lines += [f"{count:8,}  {what}" for what, count in sorted(results[name].items())]
+    return "\n".join(lines)
+
+
+def _call(rng: random.Random, n: int, control: bool) -> Call[int]:
+    [actor] = rng.choices(list(_ACTORS), list(_ACTORS.values()))
+    plan = chaos_jobs.Plan(
+        n, rng.uniform(0, 0.02), takes_step=rng.random() < 0.2, fails_first=rng.random() < 0.05, commits_apart=control
+    )
+    return actor.job(plan).with_options(delay=rng.uniform(0, 2) if rng.random() < 0.1 else 0)
+
+
+def _wait_for_at_most(url: str, jobs: int, condition: str) -> None:
+    """Gives up in silence, since the audit names what is left."""
+    give_up = time.monotonic() + _PATIENCE
+    with connect(url) as conn:
+        while scalar(conn, f"SELECT count(*) FROM taskq.jobs WHERE {condition}") > jobs and time.monotonic() < give_up:
+            time.sleep(0.05)
+
+
+def _audit(url: str, jobs: int) -> list[str]:
+    with connect(url) as conn:
+        found = {name: sorted(n for (n,) in conn.execute(query, {"jobs": jobs})) for name, query in _CHECKS.items()}
+    return [f"{len(numbers):,} jobs {name}, such as {numbers[:5]}" for name, numbers in found.items() if numbers]

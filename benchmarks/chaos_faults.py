@@ -1,0 +1,85 @@
+"""The faults of the chaos run. Each waits for a worker that has jobs in flight."""
+
+import random
+import time
+from typing import NamedTuple
+
+import click
+
+from benchmarks.chaos_fleet import LEASE, WORKERS, Fleet, Slot
+from benchmarks.server import connect
+from taskq_sa._embedded import EmbeddedPostgres
+
+# Each kind, with the least and the most that it lasts, in leases.
+KINDS = {
+    "SIGKILL": (0, 0),
+    "SIGTERM": (0, 0),
+    "short SIGSTOP": (0.1, 0.6),
+    "long SIGSTOP": (1.2, 2),
+    "terminated backends": (0, 0),
+    "database restart": (0, 1.5),
+    "black hole": (0.5, 2),
+}
+_PATIENCE = 60.0
+_IN_FLIGHT = """
+    SELECT w.pid, count(*) FROM taskq.jobs j JOIN taskq.workers w ON w.id = j.locked_by_worker
+    WHERE j.status = 'running' GROUP BY 1
+"""
+_TERMINATE = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
+"""
+
+
+class Fault(NamedTuple):
+    kind: str
+    seconds: float
+    victims: list[int]  # Slots, in order of preference.
+
+
+def plan(rng: random.Random, count: int) -> list[Fault]:
+    kinds = [list(KINDS)[number % len(KINDS)] for number in range(count)]
+    rng.shuffle(kinds)
+    return [
+        Fault(kind, round(LEASE * rng.uniform(*KINDS[kind]), 2), rng.sample(range(WORKERS), WORKERS)) for kind in kinds
+    ]
+
+
+def strike(fault: Fault, fleet: Fleet, postgres: EmbeddedPostgres) -> int:
+    """Returns how many jobs were in flight where it struck."""
+    give_up = time.monotonic() + _PATIENCE
+    with connect(postgres.url) as conn:
+        while time.monotonic() < give_up:
+            with fleet.lock:
+                in_flight = dict(conn.execute(_IN_FLIGHT).fetchall())
+                slots = (fleet.slots[number] for number in fault.victims)
+                busy = [slot for slot in slots if slot.is_unharmed and slot.process.pid in in_flight]
+                if busy:
+                    struck = busy if fault.kind in ("terminated backends", "database restart") else busy[:1]
+                    jobs = sum(in_flight[slot.process.pid] for slot in struck)
+                    for slot in struck:
+                        _harm(slot, fault)
+                    break
+            time.sleep(0.01)
+        else:
+            raise click.ClickException(f"no unharmed worker ran a job for {_PATIENCE:g} s")
+        if fault.kind == "terminated backends":
+            conn.execute(_TERMINATE)
+    if fault.kind == "database restart":
+        postgres.stop("immediate")
+        time.sleep(fault.seconds)
+        postgres.start()
+    return jobs
+
+
+def _harm(slot: Slot, fault: Fault) -> None:
+    slot.last_fault = fault.kind
+    match fault.kind:
+        case "SIGKILL":
+            slot.kill()
+        case "SIGTERM":
+            slot.terminate()
+        case "short SIGSTOP" | "long SIGSTOP":
+            slot.freeze(fault.seconds)
+        case "black hole":
+            slot.black_hole(fault.seconds)
