@@ -24,6 +24,7 @@ from taskq_sa._db.link import Link
 from taskq_sa._policy import history
 from taskq_sa._policy.outcomes import Outcome
 from taskq_sa.settings import worker_settings
+from taskq_sa.worker.config import Config
 from taskq_sa.worker.feed import Feed
 from taskq_sa.worker.sweeps import DueSweep
 
@@ -73,7 +74,8 @@ class Probe:
         self.link, self.t = link, tables(schema)
         t, settings = self.t, worker_settings({"lock_lease": _LEASE})
         self.who = Claimant(uuid.uuid4(), [noop.name], _LEASE)
-        self.feed = Feed(t, self.who, [noop.queue], {noop.name: noop._options})
+        actors = {noop.name: noop}
+        self.feed = Feed(t, self.who, actors, Config(t, actors, ()))
         self.promotion = DueSweep(t, settings, timers.DELAY, lambda link, ids: link.run(sweeps.promote, t, ids))
         self.reclaim = DueSweep(t, settings, timers.LEASE, lambda link, ids: link.run(sweeps.reclaim, t, ids, settings))
 

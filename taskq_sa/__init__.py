@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Actor",
+    "ActorConfig",
     "AsyncClient",
     "AsyncJobHandle",
     "Attempt",
@@ -23,6 +24,8 @@ __all__ = [
     "LeaseLost",
     "NoCurrentJob",
     "PayloadValidationError",
+    "QueueInfo",
+    "RateLimit",
     "ResultValidationError",
     "SchemaError",
     "Snooze",
@@ -50,7 +53,7 @@ if TYPE_CHECKING:
         SchemaError,
         TaskQError,
     )
-    from taskq_sa.models import Attempt, Backoff, Job
+    from taskq_sa.models import ActorConfig, Attempt, Backoff, Job, QueueInfo, RateLimit
     from taskq_sa.worker import Worker
 else:
 

@@ -15,7 +15,8 @@ from typing_extensions import TypeVar
 from taskq_sa import _checks
 from taskq_sa._codec.storable import Unstorable, encode_plain
 from taskq_sa._codec.typed import Codec, codecs_for
-from taskq_sa._policy.options import DEFAULTS, ActorOptions, JobOptions, Options, checked, merged
+from taskq_sa._policy import keys
+from taskq_sa._policy.options import DEFAULTS, KEY_COLUMNS, ActorOptions, JobOptions, Options, checked, merged
 from taskq_sa.errors import ConfigurationError, InvalidArgument, PayloadValidationError
 
 P = ParamSpec("P")
@@ -30,15 +31,17 @@ class Call(Generic[R]):
     `actor.job(...)` makes a typed one. `Call("name", {...})` is for a service that lacks the actor's code.
     """
 
-    __slots__ = ("_declared", "_json", "_options", "actor")
+    __slots__ = ("_declared", "_json", "_keys", "_options", "actor")
 
     actor: str
     _declared: Actor[..., Any, Any] | None
     _json: str
+    _keys: dict[str, str]  # The actor's templates, filled in, by column.
     _options: Options
 
     def __init__(self, actor: str, payload: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]) -> None:
         self.actor, self._declared, self._options = _checks.name("actor", actor), None, job_options(options)
+        self._keys = {}
         if payload is None:
             payload = {}
         if not isinstance(payload, Mapping) or not all(isinstance(key, str) for key in payload):
@@ -100,6 +103,8 @@ class Actor(Generic[P, T, R]):
         if self._failure_handler is not None:
             self._check_failure_handler(self._failure_handler)
             self._options["on_failure"] = self._failure_handler.name
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._templates = self._checked_templates()
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._positional_only = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
         try:
@@ -123,10 +128,30 @@ class Actor(Generic[P, T, R]):
             raise PayloadValidationError(f"{self.name}: {error}") from None
         call: Call[R] = Call.__new__(Call)
         call.actor, call._declared, call._json, call._options = self.name, self, encoded, {}
+        call._keys = self._keys_for(self._codecs[0].decode(encoded)) if self._templates else {}
         return call
 
     def __repr__(self) -> str:
         return f"<Actor {self.name}>"
+
+    def _checked_templates(self) -> dict[str, tuple[str, str]]:
+        """By column: the option's name, and its template."""
+        templates = {
+            column: (name, self._options[name]) for name, column in KEY_COLUMNS.items() if name in self._options
+        }
+        if "rate_limit" in self._options and self._options["rate_limit"].key:
+            templates["rate_key"] = "the rate limit's key", self._options["rate_limit"].key
+        try:
+            for field, template in templates.values():
+                keys.check_template(field, keys.text(field, template), self._signature.parameters)
+        except InvalidArgument as error:
+            raise ConfigurationError(f"actor {self.name}: {error}") from None
+        return templates
+
+    def _keys_for(self, arguments: Mapping[str, Any]) -> dict[str, str]:
+        """From decoded arguments, so that a job gets the same keys however it was enqueued."""
+        given = {**self._defaults, **arguments}
+        return {column: keys.render(field, template, given) for column, (field, template) in self._templates.items()}
 
     def _check_failure_handler(self, handler: object) -> None:
         """It gets this actor's payload, so it must take every argument, and need none that may be absent."""

@@ -31,10 +31,15 @@ T = TypeVar("T")
 
 
 class Snooze(BaseException):
-    """Raise it in a job to run again after `delay`, spending no attempt. `except Exception` does not catch it."""
+    """Raise it in a job to run again after `delay`, spending no attempt. `except Exception` does not catch it.
 
-    def __init__(self, delay: Duration) -> None:
-        self.delay = _checks.seconds("Snooze delay", delay)
+    With `throttle`, no job takes a token from this job's rate bucket until then, as a 429 with Retry-After asks.
+    """
+
+    throttle = False
+
+    def __init__(self, delay: Duration, *, throttle: bool = False) -> None:
+        self.delay, self.throttle = _checks.seconds("Snooze delay", delay), throttle
         super().__init__(self.delay)
 
 
@@ -46,6 +51,7 @@ class Host(Protocol):
     """What a job needs from the process that runs it. With `awaited`, a call runs in the greenlet bridge."""
 
     max_size: int
+    pid: int
 
     @property
     def client(self) -> Client: ...
@@ -137,7 +143,6 @@ class JobContext:
         """A safe place to stop: raises if the job was cancelled, timed out or is being handed back."""
         if self.cancellation_requested:
             raise JobStopped(self._stop)
-        self._beat_at = time.monotonic()
         self._host.beat(self)
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

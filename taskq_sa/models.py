@@ -66,6 +66,9 @@ class Job:
     lock_expires_at: datetime | None
     deadline_at: datetime | None
     cancel_phase: int
+    unique_key: str | None
+    lock_key: str | None
+    blocked_on: str | None
     error_class: str | None
     error_message: str | None
 
@@ -82,3 +85,58 @@ class Attempt:
     error_class: str | None = None
     error_message: str | None = None
     traceback: str | None = None
+
+
+@dataclass(frozen=True, init=False)
+class RateLimit:
+    """At most `limit` job starts every `per` seconds, evenly spaced, and up to `burst` at once after a rest.
+
+    With a `key`, a template over the arguments, each key has its own bucket, which actors share.
+    """
+
+    limit: float
+    per: float
+    burst: int
+    key: str | None
+
+    def __init__(self, limit: float, per: Duration = 1, burst: int = 1, key: str | None = None) -> None:
+        if not isinstance(limit, int | float) or isinstance(limit, bool) or not 1e-6 <= limit <= 1e9:
+            raise InvalidArgument(f"a rate limit must be a number above 0, not {_checks.shown(limit)}")
+        if key is not None and not (isinstance(key, str) and key):
+            raise InvalidArgument(f"a rate limit's key must be text that is not empty, not {_checks.shown(key)}")
+        period = _checks.seconds("a rate limit's per", per, positive=True)
+        vars(self).update(
+            limit=limit, per=period, burst=_checks.whole("a rate limit's burst", burst, 1, 10**9), key=key
+        )
+
+    def __str__(self) -> str:
+        burst, key = f" burst {self.burst}" * (self.burst > 1), f" by {self.key}" * bool(self.key)
+        return f"{self.limit:g}/{self.per:g}s{burst}{key}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorConfig:
+    """An actor's settings as they are in force. `overridden` names those that an operator has set."""
+
+    actor: str
+    module: str | None
+    queue: str | None
+    max_concurrent: int | None
+    rate_limit: RateLimit | None
+    paused: bool
+    overridden: tuple[str, ...]
+    live_workers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueInfo:
+    """A queue's settings, and how many of its jobs have each unfinished status."""
+
+    queue: str
+    max_concurrent: int | None
+    paused: bool
+    scheduled: int
+    pending: int
+    blocked: int
+    running: int
+    live_workers: int

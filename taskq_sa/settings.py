@@ -36,6 +36,7 @@ class WorkerSettings(ClientSettings, total=False):
     poll_interval: Duration | None
     listen: bool | None
     listen_url: str | None
+    redis_url: str | None
     sweep_interval: Duration | None
     sweep_batch_size: int | None
     sweep_statement_timeout: Duration | None
@@ -65,6 +66,7 @@ class Settings:
     poll_interval: float = 1.0
     listen: bool = True
     listen_url: str | None = None
+    redis_url: str | None = None
     sweep_interval: float = 1.0
     sweep_batch_size: int = 1000
     sweep_statement_timeout: float = 5.0
@@ -206,6 +208,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "poll_interval": _period,
     "listen": _checks.flag,
     "listen_url": lambda _, value: value,
+    "redis_url": lambda _, value: str(value),
     "sweep_interval": _period,
     "sweep_batch_size": _count(1, 100_000),
     "sweep_statement_timeout": _period,

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from taskq_sa._embedded import EmbeddedPostgres
+from tests.support.redis_server import RedisServer
 from tests.support.rig import DRIVERS, Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -77,3 +78,10 @@ def own_server(_own_server):
     yield _own_server
     _own_server.stop()
     _own_server.start()
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("r"))
+    yield server
+    server.close()

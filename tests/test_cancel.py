@@ -39,7 +39,7 @@ def test_a_filter_cancels_and_retries_all_that_match(rig):
     assert rig.client.cancel_where(metadata={"tenant": 1}) == rig.client.count(status="cancelled") == 2100
     assert rig.client.retry_where(actor="noop") == 2100
     with pytest.raises(InvalidArgument, match="at least one filter"):
-        rig.client.cancel_where(actor=None)
+        rig.client.cancel_where(actor=None, metadata={})
 
 
 def test_a_retry_gives_a_failed_job_one_more_attempt(one_rig):

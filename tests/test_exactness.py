@@ -32,11 +32,11 @@ def test_every_committed_job_runs_exactly_once(rig, monkeypatch):
     def claim_that_may_roll_back(conn, *args):
         # The cursor learns of the claim as if it had committed.
         conn.exec_driver_sql("BEGIN")
-        claimed, heads = real_claim(conn, *args)
+        batch = real_claim(conn, *args)
         commit = chance.random() < 0.8
         conn.exec_driver_sql("COMMIT" if commit else "ROLLBACK")
-        undone.extend([] if commit else claimed)
-        return claimed if commit else [], heads
+        undone.extend([] if commit else batch.claimed)
+        return batch if commit else batch._replace(claimed=[])
 
     def produce(seed):
         pick, committed, tx = random.Random(seed), [], rig.session()
@@ -133,11 +133,11 @@ def test_a_claim_whose_reply_is_lost_is_handed_back_without_waiting_for_its_leas
     real_claim, lost = claim.claim, threading.Event()
 
     def claim_and_lose_the_reply(*args):
-        claimed, heads = real_claim(*args)
-        if claimed and not lost.is_set():
+        batch = real_claim(*args)
+        if batch.claimed and not lost.is_set():
             lost.set()
             raise ConnectionResetError
-        return claimed, heads
+        return batch
 
     monkeypatch.setattr(claim, "claim", claim_and_lose_the_reply)
     handle = rig.client.enqueue(noop.job())

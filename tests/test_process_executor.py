@@ -54,6 +54,12 @@ def test_a_child_that_stops_when_asked_tidies_up_and_is_kept(one_rig):
     assert one_rig.client.enqueue(in_a_process.job("a")).result(timeout=20) == child
 
 
+def test_a_job_may_fork(one_rig):
+    one_rig.spawn_worker("--concurrency", 1)
+    handles = one_rig.client.enqueue_many(in_a_process.job("a", how) for how in ("forks", "terminates"))
+    assert [handle.result(timeout=30) for handle in handles] == [7, -signal.SIGTERM]
+
+
 def test_a_child_dies_with_its_worker(one_rig):
     worker = one_rig.spawn_worker()
     one_rig.client.enqueue(in_a_process.job("a", "stuck in C"))

@@ -70,14 +70,28 @@ def test_at_the_deadline_jobs_are_handed_back_and_resume_after_their_last_step(r
     assert [word for _, word in rig.marks("a")].count("first") == 1
 
 
-def test_the_deadline_holds_though_a_job_blocks_the_loop(one_rig):
-    handle = one_rig.client.enqueue(jobs.blocks_the_loop.job("a", 600))
-    worker = one_rig.spawn_worker("--supervisor-grace", 4)
+@pytest.mark.parametrize("how", ["sleeps", "in C", "holds the log", "holds its row"])
+def test_the_deadline_holds_whatever_a_job_does(one_rig, how):
+    handle = one_rig.client.enqueue(jobs.obstructs.job("a", how))
+    worker = one_rig.spawn_worker("--supervisor-grace", 4, lock_lease=8)
     wait_until(lambda: one_rig.marks("a"))
     worker.terminate()
     assert worker.wait(4) == 0
     one_rig.start_worker(jobs.noop)
     assert one_rig.wait_for(handle, "pending").crashes == 0
+
+
+def test_a_worker_that_is_done_does_not_wait_for_a_thread_that_a_job_left(one_rig):
+    one_rig.client.enqueue(jobs.obstructs.job("a", "leaves a thread"), timeout=0.2)
+    assert one_rig.spawn_worker("--max-jobs", 1, cleanup_grace_period=0.5).wait(20) == 0
+
+
+def test_drain_refuses_an_empty_filter_and_fails_on_a_silent_worker(one_rig):
+    worker = one_rig.spawn_worker(lock_lease=3)
+    assert "given none" in taskq(one_rig, "drain", "--label", "").stderr
+    worker.send_signal(signal.SIGSTOP)
+    result = taskq(one_rig, "drain", "--wait")
+    assert result.exit_code == 1 and "went silent" in result.stderr
 
 
 def test_without_a_grace_it_waits_renews_and_hears_cancels_until_a_second_signal(one_rig):
@@ -193,7 +207,7 @@ def test_a_worker_can_be_used_again_after_it_was_stopped(one_rig):
     async def host():
         async with worker:
             worker.stop()
-            await asyncio.to_thread(wait_until, lambda: worker._runtime is None)
+            await asyncio.to_thread(wait_until, lambda: not one_rig.sql("TABLE {s}.workers"))
         async with worker:
             await asyncio.to_thread(one_rig.client.enqueue(jobs.noop.job()).result, 20)
 

@@ -53,6 +53,21 @@ def test_a_timeout_can_be_final_and_cannot_be_swallowed(one_rig):
     assert (handle.get().status, handle.get().attempt, handle.get().error_class) == ("failed", 1, "JobTimeout")
 
 
+def test_a_job_that_blocks_the_loop_times_out_and_its_neighbour_does_not(one_rig):
+    @actor(timeout=0.5, max_attempts=1)
+    async def blocks():
+        while True:
+            current_job().checkpoint()
+
+    blocker, neighbour = one_rig.client.enqueue_many([blocks.job(), sleeps.job(0).with_options(timeout=0.4)])
+    one_rig.drain(blocks, sleeps)
+    assert (blocker.get().error_class, neighbour.get().status, neighbour.get().attempt) == (
+        "JobTimeout",
+        "succeeded",
+        1,
+    )
+
+
 def test_heartbeat_timeout_counts_from_the_last_checkpoint(one_rig):
     @actor(heartbeat_timeout=1, max_attempts=1)
     async def beats(then_hangs: bool):

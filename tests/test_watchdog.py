@@ -20,6 +20,19 @@ def test_the_neighbours_of_a_job_that_kills_workers_succeed(one_rig):
     assert [one_rig.wait_for(handle, "succeeded").crashes for handle in neighbours] == [2] * 8
 
 
+def test_a_job_that_waits_to_run_alone_is_not_blamed_for_a_crash(one_rig):
+    worker = one_rig.spawn_worker(lock_lease=3)
+    one_rig.client.enqueue(jobs.gated.job("a"))
+    wait_until(lambda: one_rig.marks("a"))
+    waiting = one_rig.client.handle(
+        one_rig.value("INSERT INTO {s}.jobs (actor, crashes) VALUES ('noop', 4) RETURNING id")
+    )
+    wait_until(lambda: one_rig.value("SELECT count(parting_outcome) FROM {s}.jobs"))
+    worker.kill()
+    one_rig.start_worker(jobs.noop, lock_lease=3)
+    assert one_rig.wait_for(waiting, "succeeded").crashes == 4
+
+
 def test_a_stall_is_named_by_actor_job_and_line(one_rig):
     worker = one_rig.spawn_worker(heartbeat_interval=0.5)
     blocking = one_rig.client.enqueue(jobs.blocks_the_loop.job("a", 1.5))

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,10 +11,6 @@ from benchmarks.programs.protocol import send, serve, url
 from benchmarks.programs.taskq import describe, enqueue, install, noop_actor
 from taskq_sa import Worker
 from taskq_sa._core import claim, session
-from taskq_sa._core.tables import Tables
-from taskq_sa._policy.claim_cursor import Head, Range
-
-Result = tuple[list[claim.Claimed], list[Head]]
 
 _COUNT_EVERY = 20  # Counting buffers takes four more round trips, so few claims do it, and those are not timed.
 _BUFFERS = sa.text(
@@ -30,17 +26,17 @@ class Probe:
         self._size, self._claim = round_size, claim.claim
         self._begin_round()
 
-    def claim(self, conn: sa.Connection, t: Tables, who: claim.Claimant, ranges: Sequence[Range], limit: int) -> Result:
+    def claim(self, conn: sa.Connection, *args: Any) -> claim.Batch:
         began, claims = time.monotonic(), len(self._seconds) + len(self._buffers)
         if claims % _COUNT_EVERY == 1:
             with session.transaction(conn):  # The server resets these counters only between transactions.
                 before = conn.execute(_BUFFERS).scalar_one()
-                result = self._claim(conn, t, who, ranges, limit)
+                result = self._claim(conn, *args)
                 samples, sample = self._buffers, float(conn.execute(_BUFFERS).scalar_one() - before)
         else:
-            result = self._claim(conn, t, who, ranges, limit)
+            result = self._claim(conn, *args)
             samples, sample = self._seconds, time.monotonic() - began
-        if result[0]:
+        if result.claimed:
             samples.append(sample)
             self._began = min(self._began, began)
         return result

@@ -22,12 +22,20 @@ UUID_V7 = (
     " PLACING '7' FROM 13 FOR 0) || right(gen_random_uuid()::text, 17))::uuid"
 )
 STATUSES = "{scheduled,pending,blocked,running,succeeded,failed,cancelled,crashed,abandoned}"
+HOLDS_UNIQUE_KEY = (
+    "unique_key IS NOT NULL AND (unique_until = 'expiry' OR unique_until = 'finished' AND finished_at IS NULL"
+    " OR unique_until = 'started' AND finished_at IS NULL AND claim_no = 0)"
+)
+IS_IN_LOCK_LINE = (
+    "lock_key IS NOT NULL AND (status = 'pending' OR status = 'blocked' AND starts_with(blocked_on, 'lock:'))"
+)
 
 # A violation prints the constraint's name, so each says what to do.
 JOB_CHECKS = {
     "status_must_be_a_known_one": f"status = ANY ('{STATUSES}'::text[])",
     "set_ready_xid_to_default_when_pending_else_to_null": "(status = 'pending') = (ready_xid IS NOT NULL)",
     "set_lock_expires_at_when_running": "status <> 'running' OR lock_expires_at IS NOT NULL",
+    "only_a_worker_may_block_a_job": "status <> 'blocked' OR blocked_on IS NOT NULL",
     "priority_must_be_from_minus_5_to_5": "priority BETWEEN -5 AND 5",
     "max_attempts_must_be_at_least_1": "max_attempts > 0",
     "names_must_be_1_to_255_characters": "length(actor) BETWEEN 1 AND 255 AND length(queue) BETWEEN 1 AND 255",
@@ -52,15 +60,18 @@ def upgrade(op: Operations, schema: str) -> None:
         sa.Column("finished_at", TIMESTAMP),
         sa.Column("lock_expires_at", TIMESTAMP),
         sa.Column("deadline_at", TIMESTAMP),
+        sa.Column("unique_expires_at", TIMESTAMP),
         sa.Column("ready_xid", sa.BigInteger, server_default=sa.text("pg_current_xact_id()::text::bigint")),
         sa.Column("taken_xid", sa.BigInteger),
         sa.Column("timer_xid", sa.BigInteger),
         sa.Column("locked_by_worker", UUID),
         *(column(name, sa.Integer, "0") for name in ("claim_no", "attempt", "failures", "crashes", "deferrals")),
         sa.Column("max_attempts", sa.Integer),
+        sa.Column("lock_limit", sa.Integer),
         sa.Column("priority", sa.SmallInteger),
         column("cancel_phase", sa.SmallInteger, "0"),
         column("resolved", sa.Boolean, "false"),
+        column("counted", sa.Boolean, "false"),
         column("status", NAME, "'pending'"),
         column("actor", NAME),
         sa.Column("queue", NAME),
@@ -71,26 +82,36 @@ def upgrade(op: Operations, schema: str) -> None:
         sa.Column("progress", JSONB),
         sa.Column("error_class", sa.Text),
         sa.Column("error_message", sa.Text),
+        *(sa.Column(name, NAME) for name in ("unique_key", "unique_until", "lock_key", "rate_key", "blocked_on")),
         sa.Column("on_failure", NAME),
         sa.Column("parting_outcome", JSONB),
         *(sa.CheckConstraint(condition, name=name) for name, condition in JOB_CHECKS.items()),
         schema=schema,
     )
 
-    def index_jobs(name: str, where: str, *keys: str) -> None:
-        op.create_index(name, "jobs", [sa.text(key) for key in keys], schema=schema, postgresql_where=sa.text(where))
+    def index_jobs(name: str, where: str, *keys: str, unique: bool = False) -> None:
+        columns = [sa.text(key) for key in keys]
+        op.create_index(name, "jobs", columns, schema=schema, unique=unique, postgresql_where=sa.text(where))
 
     index_jobs(
         "jobs_claim",
         "ready_xid IS NOT NULL",
         "(CASE WHEN resolved THEN queue ELSE '' END)",
-        "(CASE WHEN resolved THEN priority ELSE 6 END)",
+        "(CASE WHEN resolved THEN 2 * priority + (blocked_on IS NOT NULL)::integer ELSE 12 END)",
         "(int8send(ready_xid) || uuid_send(id))",
     )
     for status, due in (("scheduled", "scheduled_at"), ("running", "lock_expires_at")):
         index_jobs(f"jobs_{status}_by_time", f"status = '{status}'", due, "id")
         index_jobs(f"jobs_{status}_by_stamp", f"status = '{status}'", "timer_xid", "id", due)
     index_jobs("jobs_by_deadline", "deadline_at IS NOT NULL AND finished_at IS NULL", "deadline_at", "id")
+
+    # A job without limits has an entry in none of these.
+    index_jobs("jobs_unique", HOLDS_UNIQUE_KEY, "actor", "unique_key", unique=True)
+    index_jobs("jobs_lock_line", IS_IN_LOCK_LINE, "lock_key", "scheduled_at", "id")
+    index_jobs("jobs_gate_line", "blocked_on IS NOT NULL", "blocked_on", "(-priority)", "scheduled_at", "id")
+    index_jobs("jobs_lock_holders", "lock_key IS NOT NULL AND locked_by_worker IS NOT NULL", "lock_key")
+    for capped in ("actor", "queue"):
+        index_jobs(f"jobs_{capped}_holders", "counted AND locked_by_worker IS NOT NULL", capped)
 
     op.create_table(
         "job_attempts",
@@ -137,10 +158,34 @@ def upgrade(op: Operations, schema: str) -> None:
         sa.Column("supervisor_grace", sa.Double),
         column("locked_jobs", ARRAY(UUID)),
         column("stalls", JSONB),
+        sa.Column("stopped_at", TIMESTAMP),
         sa.Column("drain_asked_at", TIMESTAMP),
         column("started_at", TIMESTAMP, NOW),
         column("last_seen_at", TIMESTAMP),
         column("expires_at", TIMESTAMP),
+        schema=schema,
+    )
+    op.create_table(
+        "actor_config",
+        column("actor", NAME, primary_key=True),
+        sa.Column("module", sa.Text),
+        column("declared", JSONB, "'{}'"),
+        column("overrides", JSONB, "'{}'"),
+        sa.Column("paused_at", TIMESTAMP),
+        schema=schema,
+    )
+    op.create_table(
+        "queue_config",
+        column("queue", NAME, primary_key=True),
+        sa.Column("max_concurrent", sa.Integer),
+        sa.Column("paused_at", TIMESTAMP),
+        sa.CheckConstraint("max_concurrent > 0", name="max_concurrent_must_be_at_least_1"),
+        schema=schema,
+    )
+    op.create_table(
+        "rate_buckets",
+        column("gate", NAME, primary_key=True),
+        *(column(name, sa.Double, "0") for name in ("tokens", "at", "full_at", "held_until")),
         schema=schema,
     )
     op.create_table(
@@ -164,5 +209,16 @@ def upgrade(op: Operations, schema: str) -> None:
 
 
 def downgrade(op: Operations, schema: str) -> None:
-    for table in ("epoch", "maintenance_leader", "workers", "job_steps", "job_events", "job_attempts", "jobs"):
+    for table in (
+        "rate_buckets",
+        "queue_config",
+        "actor_config",
+        "epoch",
+        "maintenance_leader",
+        "workers",
+        "job_steps",
+        "job_events",
+        "job_attempts",
+        "jobs",
+    ):
         op.drop_table(table, schema=schema)

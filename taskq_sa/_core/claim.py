@@ -1,8 +1,9 @@
 """Claiming jobs from the ranges that a `ClaimCursor` keeps."""
 
+import json
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -20,12 +21,14 @@ from taskq_sa._core.sql import (
     const,
     interval,
     key_bytes,
+    microseconds,
     param,
     unlocked,
     values,
 )
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.claim_cursor import INTAKE, Head, Lane, Range
+from taskq_sa._policy.gates import Candidate
 from taskq_sa._policy.stamps import key_of, split_key
 
 
@@ -48,17 +51,53 @@ class Claimed(NamedTuple):
     payload: str
     metadata: str
     options: str | None
+    lock_key: str | None
+    rate_key: str | None
 
 
-def claim(
-    conn: sa.Connection, t: Tables, who: Claimant, ranges: Sequence[Range], limit: int
-) -> tuple[list[Claimed], list[Head]]:
-    """Claim up to `limit` jobs, and report the head of each range that was read. A limit of 0 reads every head."""
+class Gated(NamedTuple):
+    """Jobs of these actors and queues have gates to pass, as have those with locks. With `all`, treat every job so."""
+
+    actors: list[str]
+    queues: list[str]
+    all: bool = False
+
+
+class Batch(NamedTuple):
+    claimed: list[Claimed]
+    heads: list[Head]
+    gated: list[Candidate]  # Picked and locked, but still pending.
+
+
+def claim(conn: sa.Connection, t: Tables, who: Claimant, ranges: Sequence[Range], limit: int, gated: Gated) -> Batch:
+    """Pick up to `limit` jobs, and report the head of each range that was read. A limit of 0 reads every head."""
     given = values(worker=who.worker_id, lease=who.lease)
+    given |= values(gated_actors=gated.actors, gated_queues=gated.queues, all_gated=gated.all)
     rows, heads = run_scan(conn, _claim(t), who.actors, ranges, limit, given)
-    claimed = [tuple.__new__(Claimed, row[:-2]) for row in rows]
+    claimed = [tuple.__new__(Claimed, row[:-3]) for row in rows if row[-3] is None]
     claimed.sort(key=lambda job: (-job.priority, job.id))
-    return claimed, heads
+    if len(claimed) == len(rows):
+        return Batch(claimed, heads, [])
+    details = json.loads(f"[{','.join(row[-3] for row in rows if row[-3] is not None)}]")
+    return Batch(claimed, heads, list(map(Candidate._make, details)))
+
+
+def started(t: Tables, update: sa.Update) -> sa.Update:
+    """Makes an update of pending jobs into their claim, which returns the fields of `Claimed`."""
+    job = t.jobs.c
+    given: dict[str, Expression] = {name: job[name].cast(sa.Text) for name in ("id", "payload", "metadata", "options")}
+    given["seconds_left"] = func.extract("epoch", job.deadline_at - NOW).cast(sa.Double)
+    return update.values(
+        status=const("running"),
+        ready_xid=sa.null(),
+        taken_xid=job.ready_xid,
+        timer_xid=sa.select(STAMP).scalar_subquery(),
+        claim_no=job.claim_no + const(1),
+        attempt=job.attempt + const(1),
+        started_at=NOW,
+        locked_by_worker=param("worker", sa.Uuid),
+        lock_expires_at=NOW + interval(param("lease", sa.Double)),
+    ).returning(*(given[name].label(name) if name in given else job[name] for name in Claimed._fields))
 
 
 def restamp_future(conn: sa.Connection, t: Tables, lanes: Collection[Lane], xmax: int, limit: int) -> int:
@@ -70,7 +109,7 @@ def restamp_future(conn: sa.Connection, t: Tables, lanes: Collection[Lane], xmax
 class Scan:
     """The first rows of some ranges, locked, and the head of each range that had to be read for them."""
 
-    def __init__(self, t: Tables, *, intake: bool) -> None:
+    def __init__(self, t: Tables, *, intake: bool, detail: Expression | None = None) -> None:
         job, limit = t.jobs.c, param("limit", sa.Integer)
         ranges = _ranges()
         known = job.actor == sa.any_(array("actors", sa.Text))
@@ -80,20 +119,24 @@ class Scan:
         head = _rows_in(t, ranges, ranges.c.low, t.claim_key.label("key")).where(known).limit(const(1)).lateral("head")
         heads = sa.select(ranges, head.c.key).outerjoin_from(ranges, head, sa.true()).cte("heads")
         rows = _rows_in(t, heads, heads.c.key, job.ctid.label("tid")).where(known)
+        if detail is not None:
+            rows = rows.add_columns(job.id, detail.label("detail"))
         locked = unlocked(rows).limit(limit).lateral("locked")
-        is_intake = heads.c.priority == const(INTAKE[0])
+        is_intake = heads.c.rank == const(INTAKE[0])
         picked = (
-            sa.select(heads.c.n, locked.c.tid)
+            sa.select(heads.c.n, locked)
             .join_from(heads, locked, sa.true())
             .where(heads.c.key.is_not(None), is_intake if intake else ~is_intake)
             .limit(limit)
             .cte("picked")
         )
-        self.picked: Expression = among(job.ctid, sa.select(picked.c.tid))
-        self._heads = heads
+        self.picked, self._heads, self._ctid = picked, heads, job.ctid
         self._reached = sa.select(func.max(picked.c.n)).having(func.count() == limit).scalar_subquery()
 
-    def statement(self, rows: sa.CTE) -> sa.Executable:
+    def among_picked(self, *conditions: Expression) -> Expression:
+        return among(self._ctid, sa.select(self.picked.c.tid).where(*conditions))
+
+    def statement(self, rows: sa.FromClause) -> sa.Executable:
         """The given rows, whose first column is the id as text, and then the heads."""
         return sa.union_all(
             sa.select(rows, sa.null().cast(sa.BigInteger).label("n"), sa.null().cast(BYTEA).label("head")),
@@ -120,14 +163,14 @@ def run_scan(
 
 
 def _ranges() -> sa.TableValuedAlias:
-    columns = {"priority": sa.Integer, "queue": sa.Text, "low": BYTEA, "high": BYTEA}
+    columns = {"rank": sa.Integer, "queue": sa.Text, "low": BYTEA, "high": BYTEA}
     arrays = func.unnest(*(array(f"range_{name}", item) for name, item in columns.items()))
     return arrays.table_valued(*columns, with_ordinality="n").render_derived("ranges")
 
 
 def _range_values(ranges: Sequence[Range]) -> dict[str, object]:
     return values(
-        range_priority=[r.lane[0] for r in ranges],
+        range_rank=[r.lane[0] for r in ranges],
         range_queue=[r.lane[1] for r in ranges],
         range_low=[key_bytes(r.low) for r in ranges],
         range_high=[key_bytes(r.high) for r in ranges],
@@ -136,34 +179,31 @@ def _range_values(ranges: Sequence[Range]) -> dict[str, object]:
 
 def _rows_in(t: Tables, ranges: sa.FromClause, low: Expression, column: Expression) -> Select:
     # The stamp stands for `status = 'pending'`, which would offer the planner other indexes.
-    lane = t.jobs.c.ready_xid.is_not(None), t.lane_queue == ranges.c.queue, t.lane_priority == ranges.c.priority
+    lane = t.jobs.c.ready_xid.is_not(None), t.lane_queue == ranges.c.queue, t.lane_rank == ranges.c.rank
     inside = t.claim_key >= low, t.claim_key < ranges.c.high
     return sa.select(column).where(*lane, *inside).order_by(t.claim_key).correlate(ranges)
 
 
 @cache
 def _claim(t: Tables) -> sa.Executable:
-    job, scan = t.jobs.c, Scan(t, intake=False)
-    start = (
-        sa.update(t.jobs)
-        .where(scan.picked)
-        .values(
-            status=const("running"),
-            ready_xid=sa.null(),
-            taken_xid=job.ready_xid,
-            timer_xid=sa.select(STAMP).scalar_subquery(),
-            claim_no=job.claim_no + const(1),
-            attempt=job.attempt + const(1),
-            started_at=NOW,
-            locked_by_worker=param("worker", sa.Uuid),
-            lock_expires_at=NOW + interval(param("lease", sa.Double)),
-        )
+    job = t.jobs.c
+    is_gated = sa.or_(
+        param("all_gated", sa.Boolean),
+        job.lock_key.is_not(None),
+        job.blocked_on.is_not(None),
+        job.actor == sa.any_(array("gated_actors", sa.Text)),
+        job.queue == sa.any_(array("gated_queues", sa.Text)),
     )
-    as_text = {"id", "payload", "metadata", "options"}
-    given: dict[str, Expression] = {name: job[name].cast(sa.Text) for name in as_text}
-    given["seconds_left"] = func.extract("epoch", job.deadline_at - NOW).cast(sa.Double)
-    columns = (given[name].label(name) if name in given else job[name] for name in Claimed._fields)
-    return scan.statement(start.returning(*columns).cte("claimed"))
+    fields = (microseconds(job.scheduled_at) if name == "due" else job[name] for name in Candidate._fields)
+    detail = sa.case((is_gated, func.json_build_array(*fields).cast(sa.Text)))
+    scan = Scan(t, intake=False, detail=detail)
+    picked = scan.picked.c
+    claimed = started(t, sa.update(t.jobs).where(scan.among_picked(picked.detail.is_(None)))).cte("claimed")
+    gated = sa.select(picked.id.cast(sa.Text), *(sa.null() for _ in Claimed._fields[1:]), picked.detail)
+    both: Any = sa.union_all(
+        sa.select(claimed, sa.null().cast(sa.Text).label("detail")), gated.where(picked.detail.is_not(None))
+    )
+    return scan.statement(both.subquery("both"))
 
 
 @cache

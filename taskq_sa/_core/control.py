@@ -1,12 +1,14 @@
 """Cancelling and retrying jobs from outside. Each runs in the caller's transaction, and waits for locked rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from taskq_sa._core import events, transitions
+from taskq_sa._core import events, session, transitions
 from taskq_sa._core.enqueue import waiting_until
 from taskq_sa._core.sql import NOW, Expression, Row, among_ids, id_list, values
 from taskq_sa._core.tables import Tables
@@ -16,8 +18,13 @@ from taskq_sa.models import WAITING
 BATCH = 1000
 
 
-def cancel(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> list[str]:
-    """Cancel a batch of the matching jobs: waiting ones at once, running ones by asking. Returns their ids."""
+class Changed(NamedTuple):
+    jobs: int
+    last_id: str | None  # Of the last job that was looked at.
+
+
+def cancel(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> Changed:
+    """Cancel a batch of the matching jobs: waiting ones at once, running ones by asking."""
     job = t.jobs.c
     rows = _lock(conn, t, *conditions, job.status.in_(WAITING) | ((job.status == "running") & (job.cancel_phase == 0)))
     waiting = [row for row in rows if row.status != "running"]
@@ -25,28 +32,37 @@ def cancel(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> 
     if running := [row.id for row in rows if row.status == "running"]:
         ask = sa.update(t.jobs).where(among_ids(job.id)).values(cancel_phase=CANCEL_ASKED)
         conn.execute(ask, values(ids=id_list(running)))
-    return _recorded(conn, t, "cancelled", rows)
+    return Changed(_recorded(conn, t, "cancelled", rows), rows[-1].id if rows else None)
 
 
-def retry(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> list[str]:
-    """Make a batch of the matching jobs pending now, each with at least one attempt left. Returns their ids."""
+def retry(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> Changed:
+    """Make a batch of the matching jobs pending now, each with at least one attempt left."""
     job = t.jobs.c
     # An abandoned job keeps its lease for as long as its code runs.
     has_stopped = (job.status == "abandoned") & func.coalesce(job.lock_expires_at <= NOW, True)
     rows = _lock(conn, t, *conditions, job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped)
-    if rows:
-        again = sa.update(t.jobs).where(among_ids(job.id))
-        again = again.values(
+    again = (
+        sa.update(t.jobs)
+        .where(among_ids(job.id))
+        .values(
             **waiting_until(NOW),
-            **dict.fromkeys(("finished_at", "locked_by_worker", "lock_expires_at"), sa.null()),
+            **dict.fromkeys(("finished_at", "locked_by_worker", "lock_expires_at", "parting_outcome"), sa.null()),
             max_attempts=sa.case((job.max_attempts <= job.failures, job.failures + 1), else_=job.max_attempts),
             # One that had used up its crashes still runs alone.
             crashes=func.least(job.crashes, 2),
             deadline_at=sa.case((job.deadline_at > NOW, job.deadline_at)),
             cancel_phase=0,
         )
-        conn.execute(again, values(ids=id_list(row.id for row in rows)))
-    return _recorded(conn, t, "retried", rows)
+    )
+    retried = [row for row in rows if row.unique_key is None]
+    if retried:
+        conn.execute(again, values(ids=id_list(row.id for row in retried)))
+    # One whose unique key another job holds by now is left as it is. Only the index can say so without a race.
+    for row in (row for row in rows if row.unique_key is not None):
+        with suppress(sa.exc.IntegrityError), session.savepoint(conn):
+            conn.execute(again, values(ids=id_list([row.id])))
+            retried.append(row)
+    return Changed(_recorded(conn, t, "retried", retried), rows[-1].id if rows else None)
 
 
 def by_id(t: Tables, job_id: UUID) -> Expression:
@@ -68,6 +84,6 @@ def _lock(conn: sa.Connection, t: Tables, *conditions: Expression) -> Sequence[R
     return conn.execute(rows.with_for_update(key_share=True)).all()
 
 
-def _recorded(conn: sa.Connection, t: Tables, kind: str, rows: Sequence[Row]) -> list[str]:
+def _recorded(conn: sa.Connection, t: Tables, kind: str, rows: Sequence[Row]) -> int:
     events.record(conn, t, kind, {row.id: {"was": row.status} for row in rows})
-    return [row.id for row in rows]
+    return len(rows)

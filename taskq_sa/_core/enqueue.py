@@ -6,14 +6,23 @@ from functools import cache
 
 import sqlalchemy as sa
 from sqlalchemy import func
-from sqlalchemy.dialects.postgresql import JSONB, UUID
+from sqlalchemy.dialects.postgresql import JSONB, UUID, Insert
 
 from taskq_sa._codec.storable import without_exponents
 from taskq_sa._core.sql import NOW, STAMP, TIMESTAMP, Expression, const, interval, json_rows, values
 from taskq_sa._core.tables import Tables
-from taskq_sa._policy.options import Options, overrides_to_json
+from taskq_sa._policy.options import Options, merged, overrides_to_json
 
-_COLUMNS = ("queue", "priority", "max_attempts", "metadata", "on_failure", "schedule_to_close")
+_COLUMNS = (
+    "queue",
+    "priority",
+    "max_attempts",
+    "metadata",
+    "on_failure",
+    "schedule_to_close",
+    "lock_limit",
+    "unique_for",
+)
 _STATEMENT_BYTES = 1 << 20
 
 
@@ -22,12 +31,16 @@ def shared_fields(actor: str, declared: Options | None, given: Options) -> str:
 
     `declared` holds the actor's options. Without them, what `given` leaves out is filled in by a worker.
     """
-    options = {**(declared or {}), **given}
+    options = merged(declared or {}, given)
     fields = {name: value for name, value in options.items() if name in _COLUMNS}
     if "run_at" in options:
         fields["run_at"] = options["run_at"].isoformat()
     elif "delay" in options:
         fields["delay"] = options["delay"]
+    if "unique_key" in options:
+        fields["unique_until"] = "expiry" if "unique_for" in options else options.get("unique_until", "finished")
+    if declared is not None and "queue" not in given:
+        fields["declared_queue"] = fields.pop("queue")
     overrides = overrides_to_json(given)
     if declared is None and "delay" in given:
         overrides["delay"] = given["delay"]  # So that a delay of 0 is not taken for one that was left out.
@@ -52,7 +65,7 @@ def documents(rows: Sequence[str]) -> Iterator[str]:
 
 
 def insert(conn: sa.Connection, t: Tables, document: str) -> None:
-    conn.execute(_insert(t), values(new=document))
+    conn.execute(statement(t), values(new=document))
 
 
 def waiting_until(due: Expression) -> dict[str, Expression]:
@@ -67,23 +80,31 @@ def waiting_until(due: Expression) -> dict[str, Expression]:
 
 
 @cache
-def _insert(t: Tables) -> sa.Insert:
+def statement(t: Tables) -> Insert:
     copied = {
         "id": UUID,
         "actor": sa.Text,
         "payload": JSONB,
-        "queue": sa.Text,
         "priority": sa.SmallInteger,
         "max_attempts": sa.Integer,
         "resolved": sa.Boolean,
         "options": JSONB,
-        "on_failure": sa.Text,
+        "lock_limit": sa.Integer,
+        **dict.fromkeys(("on_failure", "unique_key", "unique_until", "lock_key", "rate_key"), sa.Text),
     }
-    new = json_rows("new", **copied, metadata=JSONB, delay=sa.Double, run_at=TIMESTAMP, schedule_to_close=sa.Double).c
+    durations = dict.fromkeys(("delay", "schedule_to_close", "unique_for"), sa.Double)
+    others = {"queue": sa.Text, "declared_queue": sa.Text, "metadata": JSONB, "run_at": TIMESTAMP}
+    new = json_rows("new", **copied, **durations, **others).c
+    # An operator may have moved the actor. Its jobs then follow, unless they were given a queue of their own.
+    config = t.actor_config.c
+    moved_to = config.overrides.op("->>", return_type=sa.Text)(const("queue"))
+    moves = sa.select(func.jsonb_object_agg(config.actor, moved_to)).where(moved_to.is_not(None)).scalar_subquery()
     columns = {
         **{name: new[name] for name in copied},
         "metadata": func.coalesce(new.metadata, const("{}")),
+        "queue": func.coalesce(new.queue, moves.op("->>")(new.actor), new.declared_queue),
+        "unique_expires_at": NOW + interval(new.unique_for),
         "deadline_at": NOW + interval(new.schedule_to_close),
         **waiting_until(func.coalesce(new.run_at, NOW + interval(new.delay), NOW)),
     }
-    return sa.insert(t.jobs).from_select(list(columns), sa.select(*columns.values()))
+    return Insert(t.jobs).from_select(list(columns), sa.select(*columns.values()))

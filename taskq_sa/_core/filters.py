@@ -28,7 +28,7 @@ def conditions(t: Tables, given: Mapping[str, Any]) -> list[Expression]:
     """Checks the filter, so call it before any SQL."""
     for unknown in given.keys() - JobFilter.__optional_keys__:
         raise InvalidArgument(f"unknown filter {unknown!r}; use {', '.join(sorted(JobFilter.__optional_keys__))}")
-    return [_condition(t, field, value) for field, value in given.items() if value is not None]
+    return [_condition(t, field, value) for field, value in given.items() if value is not None and value != {}]
 
 
 def _condition(t: Tables, field: str, value: Any) -> Expression:

@@ -40,12 +40,12 @@ def settle(
     outcomes: Sequence[Outcome],
     max_crashes: int,
     *,
-    wait: bool = False,
+    completing: bool = False,
 ) -> dict[Outcome, Change]:
-    """Write outcomes of any kind, in the caller's transaction. Passes over locked rows, unless told to wait."""
+    """Write outcomes of any kind, in the caller's transaction. Passes over locked rows, unless `completing`."""
     by_claim = {(outcome.job_id, outcome.claim_no): outcome for outcome in outcomes}
     settled, changes = {}, []
-    for row in conn.execute(_lock_owned(t, wait), _fence(worker_id, outcomes)):
+    for row in conn.execute(_lock_owned(t, completing), _fence(worker_id, outcomes)):
         if outcome := by_claim.get((row.id, row.claim_no)):
             change = settled[outcome] = decide(outcome, transitions.standing(row), max_crashes)
             changes.append((row, change))
@@ -69,8 +69,7 @@ def complete(conn: sa.Connection, t: Tables, worker_id: UUID, outcome: Outcome, 
     in_force = func.extract("epoch", func.current_setting(const(_IDLE_TIMEOUT)).cast(sa.Interval)) * 1000
     limit = func.least(func.nullif(in_force, 0), round(idle_limit * 1000)).cast(sa.Integer).cast(sa.Text)
     conn.execute(sa.select(func.set_config(const(_IDLE_TIMEOUT), limit, sa.true())))
-    change = settle(conn, t, worker_id, [outcome], max_crashes=0, wait=True).get(outcome)
-    return change is not None and change.status == "succeeded"
+    return bool(settle(conn, t, worker_id, [outcome], max_crashes=0, completing=True))
 
 
 def owned_by_worker(t: Tables) -> tuple[Expression, ...]:
@@ -98,6 +97,8 @@ def _owned(t: Tables) -> Select:
 
 
 @cache
-def _lock_owned(t: Tables, wait: bool) -> Select:
+def _lock_owned(t: Tables, completing: bool) -> Select:
     rows = transitions.state(t, *owned_by_worker(t))
-    return rows.with_for_update(key_share=True) if wait else unlocked(rows)
+    if completing:
+        return rows.where(t.jobs.c.status == hidden("running")).with_for_update(key_share=True)
+    return unlocked(rows)

@@ -22,6 +22,7 @@ class Renewal(NamedTuple):
     job_id: str
     claim_no: int
     cancel_phase: int = 0
+    counted: bool = False  # So that a cap also counts the jobs that were running when it was set.
     parting: Outcome | None = None  # What the job is to become if this lease runs out, in place of a crash.
 
 
@@ -29,7 +30,7 @@ def renew(conn: sa.Connection, t: Tables, worker_id: UUID, lease: float, renewal
     """Make the leases end `lease` seconds from now. Passes over locked rows, and returns the ids of the others."""
     # Of two claims of one job, the later counts.
     notes = {
-        each.job_id: {"claim_no": each.claim_no, "cancel_phase": each.cancel_phase}
+        each.job_id: {"claim_no": each.claim_no, "cancel_phase": each.cancel_phase, "counted": each.counted}
         | ({"parting": each.parting.to_json()} if each.parting else {})
         for each in sorted(renewals, key=lambda each: each.claim_no)
     }
@@ -62,6 +63,7 @@ def _renew(t: Tables) -> sa.Executable:
             lock_expires_at=NOW + interval(param("lease", sa.Double)),
             timer_xid=STAMP,
             cancel_phase=func.greatest(job.cancel_phase, phase),
+            counted=job.counted | note.op("->>")(const("counted")).cast(sa.Boolean),
             parting_outcome=note.op("->")(const("parting")),
         )
         .returning(job.id.cast(sa.Text))

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from taskq_sa._core import timers
-from taskq_sa._core.sql import NOW, Expression, Row, Select, const, interval, param, values
+from taskq_sa._core.sql import NOW, Expression, Row, Select, const, hidden, interval, param, values
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.options import DEFAULTS
 from taskq_sa.errors import JobNotFound
@@ -55,14 +55,15 @@ def attempts(conn: sa.Connection, t: Tables, job_id: UUID) -> list[Attempt]:
 
 
 def work_is_coming(conn: sa.Connection, t: Tables, actors: list[str], queues: list[str], within: float) -> bool:
-    """Whether a sweep is about to make a job of these actors and queues pending."""
+    """Whether a job of these actors and queues is blocked, or a sweep is about to make one pending."""
     job = t.jobs.c
     ours = job.actor.in_(actors), job.queue.in_(queues) | ~job.resolved
     for timer, margin in ((timers.DELAY, within), (timers.LEASE, 0.0)):
         due = job.status == const(str(timer.status)), job[timer.column] <= NOW + interval(sa.literal(margin, sa.Double))
         if conn.scalar(sa.select(job.id).where(*due, *ours).order_by(job[timer.column].desc()).limit(1)):
             return True
-    return False
+    blocked = sa.select(job.id).where(job.blocked_on.is_not(None), job.status == hidden("blocked"), *ours)
+    return bool(conn.scalar(blocked.order_by(job.blocked_on).limit(1)))
 
 
 def _one(conn: sa.Connection, statement: Select, job_id: UUID) -> Row:

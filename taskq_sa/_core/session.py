@@ -39,6 +39,25 @@ def is_autocommit(conn: sa.Connection) -> bool:
 
 
 @contextmanager
+def savepoint(conn: sa.Connection) -> Iterator[None]:
+    """In plain SQL, since SQLAlchemy does not know of a `transaction` of ours."""
+    conn.exec_driver_sql("SAVEPOINT taskq")
+    try:
+        yield
+    except sa.exc.DBAPIError:
+        if not conn.invalidated:
+            conn.exec_driver_sql("ROLLBACK TO taskq")
+            conn.exec_driver_sql("RELEASE taskq")
+        raise
+    conn.exec_driver_sql("RELEASE taskq")
+
+
+def sqlstate(error: BaseException) -> str:
+    original = getattr(error, "orig", error)
+    return str(getattr(original, "sqlstate", None) or getattr(original, "pgcode", None) or "")
+
+
+@contextmanager
 def transaction(conn: sa.Connection) -> Iterator[None]:
     """One transaction on a connection that is in autocommit mode."""
     try:

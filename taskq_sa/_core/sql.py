@@ -48,7 +48,7 @@ def json_param(name: str) -> Expression:
     return param(name, sa.Text).cast(JSONB)
 
 
-def json_rows(name: str, **columns: Any) -> sa.TableValuedAlias:
+def json_rows(name: str, /, **columns: Any) -> sa.TableValuedAlias:
     """The objects of a JSON array as rows: one parameter for any number of rows, and fast on every driver."""
     typed = (sa.column(column, kind) for column, kind in columns.items())
     return func.jsonb_to_recordset(json_param(name)).table_valued(*typed).render_derived(name, with_types=True)
@@ -72,6 +72,10 @@ def by_id(name: str, job_id: Expression) -> Expression:
 
 def interval(seconds: Expression) -> Expression:
     return seconds.op("*", return_type=sa.Interval)(sa.literal_column("interval '1 s'"))
+
+
+def microseconds(time: Expression) -> Expression:
+    return (func.extract("epoch", time) * const(1_000_000)).cast(sa.BigInteger)
 
 
 def among(column: Expression, rows: Select) -> Expression:

@@ -20,6 +20,8 @@ class Swept(NamedTuple):
     id: str
     actor: str
     status: str
+    queue: str | None
+    lock_key: str | None
 
 
 def promote(conn: sa.Connection, t: Tables, ids: Collection[str]) -> list[Swept]:
@@ -47,7 +49,7 @@ def reclaim(
     for row in conn.execute(_lock_expired(t), given):
         if row.parting_outcome:
             outcome = Outcome.from_json(row.id, row.claim_no, row.parting_outcome)
-        elif row.was_cut_off:
+        elif row.is_blameless:
             outcome = Outcome(row.id, row.claim_no, "interrupted")
         else:
             failure = Failure("WorkerCrashed", f"worker {row.locked_by_worker} stopped renewing this job's lease")
@@ -60,7 +62,7 @@ def reclaim(
 
 def _applied(conn: sa.Connection, t: Tables, changes: Sequence[tuple[Row, Change]]) -> list[Swept]:
     transitions.apply(conn, t, changes)
-    return [Swept(row.id, row.actor, change.status) for row, change in changes]
+    return [Swept(row.id, row.actor, change.status, row.queue, row.lock_key) for row, change in changes]
 
 
 @cache
@@ -68,7 +70,7 @@ def _promote(t: Tables) -> sa.Executable:
     job = t.jobs.c
     due = t.update_unlocked(*timers.due_among_ids(t, timers.DELAY))
     pending = due.values(status=const("pending"), ready_xid=STAMP, timer_xid=sa.null())
-    return pending.returning(job.id.cast(sa.Text), job.actor, job.status)
+    return pending.returning(job.id.cast(sa.Text), job.actor, job.status, job.queue, job.lock_key)
 
 
 @cache
@@ -86,7 +88,8 @@ def _lock_expired(t: Tables) -> Select:
     owner = sa.exists().where(worker.id == job.locked_by_worker)
     was_cut_off = owner.where(worker.last_seen_at < outage_end)
     may_come_back = was_cut_off & (outage_end + interval(param("hold", sa.Double)) > NOW)
+    blameless = was_cut_off | owner.where(worker.stopped_at.is_not(None))
     # Its worker is alive, and could not renew it only because somebody held the row.
     was_locked = owner.where(worker.expires_at > NOW, job.id == sa.any_(worker.locked_jobs))
     rows = transitions.state(t, *timers.due_among_ids(t, timers.LEASE), ~may_come_back, ~was_locked)
-    return unlocked(rows.add_columns(job.parting_outcome.cast(sa.Text), was_cut_off.label("was_cut_off")))
+    return unlocked(rows.add_columns(job.parting_outcome.cast(sa.Text), blameless.label("is_blameless")))

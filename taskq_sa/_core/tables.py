@@ -8,6 +8,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB, UUID
 
 from taskq_sa._core.sql import TIMESTAMP, among, const, key, unlocked
 from taskq_sa._policy.claim_cursor import INTAKE
+from taskq_sa._policy.rules import LOCK
 
 NAME = sa.Text(collation="C")
 
@@ -35,6 +36,7 @@ class Tables:
             sa.Column("finished_at", TIMESTAMP),
             sa.Column("lock_expires_at", TIMESTAMP),
             sa.Column("deadline_at", TIMESTAMP),
+            sa.Column("unique_expires_at", TIMESTAMP),
             sa.Column("ready_xid", sa.BigInteger),  # The transaction that made it pending.
             sa.Column("taken_xid", sa.BigInteger),  # What `ready_xid` was at its last claim; see `landmarks`.
             sa.Column("timer_xid", sa.BigInteger),  # The transaction that set its due time or its lease.
@@ -45,9 +47,11 @@ class Tables:
             _required("crashes", sa.Integer),
             _required("deferrals", sa.Integer),
             sa.Column("max_attempts", sa.Integer),
+            sa.Column("lock_limit", sa.Integer),
             sa.Column("priority", sa.SmallInteger),
             _required("cancel_phase", sa.SmallInteger),
             _required("resolved", sa.Boolean),  # False until the actor's options have been filled in.
+            _required("counted", sa.Boolean),  # While it has a lease, it counts toward its actor's and queue's caps.
             _required("status", NAME),
             _required("actor", NAME),
             sa.Column("queue", NAME),
@@ -58,6 +62,11 @@ class Tables:
             sa.Column("progress", JSONB),
             sa.Column("error_class", sa.Text),
             sa.Column("error_message", sa.Text),
+            sa.Column("unique_key", NAME),
+            sa.Column("unique_until", NAME),
+            sa.Column("lock_key", NAME),
+            sa.Column("rate_key", NAME),
+            sa.Column("blocked_on", NAME),  # Its gate. A job that was woken keeps it until it starts.
             sa.Column("on_failure", NAME),
             sa.Column("parting_outcome", JSONB),  # What it becomes if its lease runs out, in place of a crash.
             sa.Column("ctid", system=True),
@@ -108,10 +117,35 @@ class Tables:
             sa.Column("supervisor_grace", sa.Double),
             _required("locked_jobs", ARRAY(UUID)),  # Those that it could not renew, because somebody held their rows.
             _required("stalls", JSONB),
+            sa.Column("stopped_at", TIMESTAMP),
             sa.Column("drain_asked_at", TIMESTAMP),
             _required("started_at", TIMESTAMP),
             _required("last_seen_at", TIMESTAMP),
             _required("expires_at", TIMESTAMP),
+        )
+        self.actor_config = sa.Table(
+            "actor_config",
+            metadata,
+            _required("actor", NAME, primary_key=True),
+            sa.Column("module", sa.Text),
+            _required("declared", JSONB),
+            _required("overrides", JSONB),
+            sa.Column("paused_at", TIMESTAMP),
+            sa.Column("xmin", system=True),
+        )
+        self.queue_config = sa.Table(
+            "queue_config",
+            metadata,
+            _required("queue", NAME, primary_key=True),
+            sa.Column("max_concurrent", sa.Integer),
+            sa.Column("paused_at", TIMESTAMP),
+            sa.Column("xmin", system=True),
+        )
+        self.buckets = sa.Table(
+            "rate_buckets",
+            metadata,
+            _required("gate", NAME, primary_key=True),
+            *(_required(name, sa.Double) for name in ("tokens", "at", "full_at", "held_until")),
         )
         self.leader = sa.Table(
             "maintenance_leader",
@@ -134,8 +168,19 @@ class Tables:
         # The columns of the claim index.
         job = self.jobs.c
         self.lane_queue = sa.case((job.resolved, job.queue), else_=const(INTAKE[1]))
-        self.lane_priority = sa.case((job.resolved, job.priority), else_=const(INTAKE[0]))
+        rank = const(2) * job.priority + job.blocked_on.is_not(None).self_group().cast(sa.Integer)
+        self.lane_rank = sa.case((job.resolved, rank), else_=const(INTAKE[0]))
         self.claim_key = key(job.ready_xid, job.id)
+
+        # The conditions of two partial indexes.
+        waits_for_lock = (job.status == const("blocked")) & sa.func.starts_with(job.blocked_on, const(LOCK))
+        self.is_in_lock_line = (job.status == const("pending")) | waits_for_lock
+        until, unfinished = job.unique_until, job.finished_at.is_(None)
+        self.holds_unique_key = job.unique_key.is_not(None) & sa.or_(
+            until == const("expiry"),
+            (until == const("finished")) & unfinished,
+            (until == const("started")) & unfinished & (job.claim_no == const(0)),
+        )
 
     def update_unlocked(self, *conditions: sa.ColumnElement[bool]) -> sa.Update:
         """An update of the matching jobs that passes over any that somebody has locked."""

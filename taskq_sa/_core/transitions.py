@@ -36,10 +36,22 @@ _CALLS_ON_FAILURE = ("failed", "crashed", "abandoned")
 
 def state(t: Tables, *conditions: Expression) -> Select:
     job = t.jobs.c
-    names = ("claim_no", "actor", "status", "max_attempts", "locked_by_worker", "cancel_phase", "on_failure")
+    names = (
+        "claim_no",
+        "actor",
+        "status",
+        "max_attempts",
+        "locked_by_worker",
+        "cancel_phase",
+        "unique_key",
+        "queue",
+        "lock_key",
+    )
     columns = (job[name] for name in (*names, *Tally._fields))
     overdue = (job.deadline_at <= NOW).label("is_past_deadline")
-    return sa.select(job.id.cast(sa.Text).label("id"), *columns, overdue).where(*conditions)
+    return sa.select(job.id.cast(sa.Text).label("id"), *columns, overdue, _handler(t).label("on_failure")).where(
+        *conditions
+    )
 
 
 def standing(row: Row) -> Standing:
@@ -59,6 +71,7 @@ def apply(conn: sa.Connection, t: Tables, changes: Sequence[tuple[Row, Change]])
             "delay": None if change.status in TERMINAL else change.delay,
             "result": change.result,
             "keeps_lease": change.keeps_lease,
+            "keeps_place": change.keeps_place,
             "cancel_phase": _cancel_phase(row, change),
         }
         if change.recorded_as:
@@ -71,6 +84,13 @@ def apply(conn: sa.Connection, t: Tables, changes: Sequence[tuple[Row, Change]])
         conn.execute(_enqueue_on_failure(t), values(ids=id_list(failed)))
     if updates:
         conn.execute(_update(t), values(ids=id_list(updates), changes=json.dumps(updates)))
+
+
+def _handler(t: Tables) -> Expression:
+    """A job that was enqueued by name can pass its deadline before any worker has filled in its options."""
+    job, config = t.jobs.c, t.actor_config.c
+    declared = sa.select(config.declared.op("->>")(const("on_failure"))).where(config.actor == job.actor)
+    return sa.case((job.resolved, job.on_failure), else_=declared.correlate(t.jobs).scalar_subquery().cast(sa.Text))
 
 
 def _cancel_phase(row: Row, change: Change) -> int:
@@ -98,7 +118,10 @@ def _update(t: Tables) -> sa.Update:
             status=sa.case((ends, field("status")), else_=again["status"]),
             ready_xid=again["ready_xid"],
             timer_xid=again["timer_xid"],
-            scheduled_at=func.coalesce(again["scheduled_at"], job.scheduled_at),
+            scheduled_at=sa.case(
+                (ends | field("keeps_place", sa.Boolean), job.scheduled_at), else_=again["scheduled_at"]
+            ),
+            blocked_on=sa.null(),
             finished_at=sa.case((job.status == const("abandoned"), job.finished_at), (ends, NOW)),
             result=field("result", JSONB),
             parting_outcome=sa.null(),
@@ -135,5 +158,5 @@ def _enqueue_on_failure(t: Tables) -> sa.Insert:
     """By name, so that a worker that has the handler fills in its options."""
     job = t.jobs.c
     metadata = job.metadata.op("||")(func.jsonb_build_object(const("failed_job_id"), job.id))
-    handlers = sa.select(job.on_failure, job.payload, metadata).where(among_ids(job.id))
+    handlers = sa.select(_handler(t), job.payload, metadata).where(among_ids(job.id))
     return sa.insert(t.jobs).from_select(["actor", "payload", "metadata"], handlers)

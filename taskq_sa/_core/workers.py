@@ -46,8 +46,10 @@ def beat(
     conn.execute(_beat(t), given | values(lease=lease, locked_jobs=list(locked_jobs), stalls=json.dumps(stalls)))
 
 
-def goodbye(conn: sa.Connection, t: Tables, worker_id: UUID) -> None:
-    conn.execute(sa.delete(t.workers).where(t.workers.c.id == worker_id))
+def goodbye(conn: sa.Connection, t: Tables, worker_id: UUID, *, keep_row: bool) -> None:
+    """A row that is kept tells the leader that jobs which could not be marked did not crash."""
+    leave = sa.update(t.workers).values(stopped_at=NOW, expires_at=NOW) if keep_row else sa.delete(t.workers)
+    conn.execute(leave.where(t.workers.c.id == worker_id))
 
 
 def homes_elsewhere(conn: sa.Connection, t: Tables, profile: Profile) -> dict[str, str]:
@@ -78,7 +80,9 @@ def draining(conn: sa.Connection, t: Tables, ids: Collection[UUID]) -> list[Drai
     """Those of the workers that have not said goodbye."""
     worker, job = t.workers.c, t.jobs.c
     rows = conn.execute(
-        sa.select(worker.id, worker.hostname, worker.pid, worker.expires_at > NOW).where(worker.id.in_(ids))
+        sa.select(worker.id, worker.hostname, worker.pid, worker.expires_at > NOW).where(
+            worker.id.in_(ids), worker.stopped_at.is_(None)
+        )
     )
     left = {row[0]: Draining(row[0], row[1], row[2], row[3], []) for row in rows}
     age = func.extract("epoch", NOW - job.started_at).cast(sa.Double)
@@ -96,8 +100,9 @@ def _beat(t: Tables) -> sa.Insert:
         "expires_at": NOW + interval(param("lease", sa.Double)),
         "locked_jobs": array("locked_jobs", sa.Text).cast(ARRAY(sa.Uuid)),
         "stalls": json_param("stalls"),
+        "queues": array("queues", sa.Text),
     }
-    plain = {name: param(name, t.workers.c[name].type) for name in Profile._fields if name != "actors"}
+    plain = {name: param(name, t.workers.c[name].type) for name in Profile._fields if name not in ("actors", "queues")}
     new = insert(t.workers).values(**plain, actors=json_param("actors"), **alive)
     return new.on_conflict_do_update(index_elements=[t.workers.c.id], set_=alive)
 

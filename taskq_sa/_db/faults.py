@@ -8,6 +8,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 import tenacity
 
+from taskq_sa._core.session import sqlstate as sqlstate
 from taskq_sa._db import engines
 from taskq_sa.errors import DatabaseUnavailable, TaskQError
 
@@ -19,11 +20,6 @@ _CONFLICT = ("40001", "40P01")
 _REFUSED = ("28", "3D000")
 # psycopg gives no SQLSTATE for a failed connection.
 _REFUSED_TEXT = re.compile(r"password|authentication|does not exist|pg_hba|certificate|not permitted to log in")
-
-
-def sqlstate(error: BaseException) -> str:
-    original = getattr(error, "orig", error)
-    return str(getattr(original, "sqlstate", None) or getattr(original, "pgcode", None) or "")
 
 
 def is_disconnect(error: BaseException) -> bool:

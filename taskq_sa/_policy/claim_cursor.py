@@ -6,10 +6,12 @@ from typing import NamedTuple
 from taskq_sa._policy.stamps import Span, cover
 from taskq_sa.models import PRIORITIES
 
-Lane = tuple[int, str]  # A priority and a queue.
+# A rank and a queue. The rank is twice the priority, and one more for a job that was woken: it has had its wait.
+Lane = tuple[int, str]
+RANKS = range(2 * PRIORITIES[0], 2 * PRIORITIES[-1] + 2)
 
 # Jobs that still lack their actor's options wait in a lane of their own, ahead of all others.
-INTAKE: Lane = (PRIORITIES[-1] + 1, "")
+INTAKE: Lane = (RANKS[-1] + 1, "")
 
 MOST_SPANS = 4
 MOST_HELD = 16
@@ -33,7 +35,7 @@ class ClaimCursor:
     """Valid for one fixed set of actors: it moves past the jobs of all others."""
 
     def __init__(self, queues: Iterable[str]) -> None:
-        self.lanes: list[Lane] = [INTAKE, *((priority, queue) for queue in queues for priority in PRIORITIES)]
+        self.lanes: list[Lane] = [INTAKE, *((rank, queue) for queue in queues for rank in RANKS)]
         self._spans: dict[Lane, list[Span]] = {}
         self._held: set[Range] = set()  # Single rows that somebody else had locked.
 

@@ -10,8 +10,9 @@ from typing import Any, Literal, TypedDict
 
 from taskq_sa import _checks
 from taskq_sa._checks import Duration
+from taskq_sa._policy import keys
 from taskq_sa.errors import InvalidArgument
-from taskq_sa.models import PRIORITIES, Backoff
+from taskq_sa.models import PRIORITIES, Backoff, RateLimit
 
 Options = dict[str, Any]
 
@@ -24,6 +25,11 @@ class _SharedOptions(TypedDict, total=False):
     backoff: Backoff | None
     timeout: Duration | None
     schedule_to_close: Duration | None
+    unique_key: str | None
+    unique_until: Literal["started", "finished"] | None
+    unique_for: Duration | None
+    lock: str | None
+    lock_limit: int | None
 
 
 class ActorOptions(_SharedOptions, total=False):
@@ -32,6 +38,8 @@ class ActorOptions(_SharedOptions, total=False):
     retry_classifier: Callable[[BaseException], bool] | None
     heartbeat_timeout: Duration | None
     executor: Literal["thread", "process"] | None
+    max_concurrent: int | None
+    rate_limit: RateLimit | None
     on_failure: Callable[..., Any] | None
 
 
@@ -50,6 +58,10 @@ DEFAULTS: Options = {
 }
 
 
+KEY_COLUMNS = {"unique_key": "unique_key", "lock": "lock_key"}
+_EITHER = (("delay", "run_at"), ("unique_until", "unique_for"))
+
+
 def checked(given: Mapping[str, object], known: Collection[str]) -> Options:
     """The given options in their stored form. `None` means that an option was left out, or for `timeout` no limit."""
     options = {}
@@ -61,20 +73,31 @@ def checked(given: Mapping[str, object], known: Collection[str]) -> Options:
             options[name] = _CHECKS[name](name, value)
         elif name == "timeout":
             options[name] = None
-    if "delay" in options and "run_at" in options:
-        raise InvalidArgument("give delay or run_at, not both")
+    for one, other in _EITHER:
+        if one in options and other in options:
+            raise InvalidArgument(f"give {one} or {other}, not both")
     return options
 
 
 def merged(earlier: Options, later: Options) -> Options:
-    """Later options win. A due time replaces the earlier one in either form, and metadata is combined."""
+    """Later options win. One of two that exclude each other replaces either, and metadata is combined."""
     options = {**earlier, **later}
-    for given, replaced in (("delay", "run_at"), ("run_at", "delay")):
+    for given, replaced in (*_EITHER, *map(reversed, _EITHER)):
         if given in later:
             options.pop(replaced, None)
     if "metadata" in earlier and "metadata" in later:
         options["metadata"] = {**earlier["metadata"], **later["metadata"]}
     return options
+
+
+def refuse_keyless(declared: Options | None, own: Options) -> None:
+    """An option that needs a key would otherwise do nothing, and say nothing."""
+    options = {**(declared or {}), **own}
+    for option in ("unique_for", "unique_until"):
+        if option in options and "unique_key" not in options:
+            raise InvalidArgument(f"{option} needs a unique_key, on the actor or on the job")
+    if declared is not None and "lock_limit" in options and "lock" not in options:
+        raise InvalidArgument("lock_limit needs a lock, on the actor or on the job")
 
 
 def overrides_to_json(options: Options) -> Options:
@@ -108,9 +131,9 @@ def _exception_classes(field: str, value: Any) -> tuple[type[BaseException], ...
     return classes
 
 
-def _executor(field: str, value: object) -> str:
-    if (word := str(value).strip().lower()) not in ("thread", "process"):
-        raise InvalidArgument(f"{field} must be 'thread' or 'process', not {_checks.shown(value)}")
+def _one_of(words: tuple[str, str], field: str, value: object) -> str:
+    if (word := str(value).strip().lower()) not in words:
+        raise InvalidArgument(f"{field} must be {words[0]!r} or {words[1]!r}, not {_checks.shown(value)}")
     return word
 
 
@@ -127,7 +150,14 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "timeout": partial(_checks.seconds, positive=True),
     "heartbeat_timeout": partial(_checks.seconds, positive=True),
     "schedule_to_close": partial(_checks.seconds, positive=True),
-    "executor": _executor,
+    "executor": partial(_one_of, ("thread", "process")),
+    "unique_key": keys.text,
+    "unique_until": partial(_one_of, ("started", "finished")),
+    "unique_for": partial(_checks.seconds, positive=True),
+    "lock": keys.text,
+    "lock_limit": lambda field, value: _checks.whole(field, value, 1, 1_000_000),
+    "max_concurrent": lambda field, value: _checks.whole(field, value, 1, 1_000_000),
+    "rate_limit": _instance_of(RateLimit, "a RateLimit"),
     "on_failure": _instance_of(Callable, "an actor"),  # type: ignore[arg-type]
     "metadata": _instance_of(Mapping, "a dict"),
 }

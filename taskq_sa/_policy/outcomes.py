@@ -13,6 +13,7 @@ Kind = Literal[
     "errored",  # Worth another attempt.
     "failed",  # Not worth one.
     "snoozed",
+    "throttled",  # Snoozed, and its rate bucket with it.
     "released",  # Claimed, but handed back before it started.
     "interrupted",  # Stopped from outside, through no fault of its own.
     "crashed",  # Its lease ran out.
@@ -68,6 +69,7 @@ class Change(NamedTuple):
     result: str | None = None
     failure: Failure | None = None
     keeps_lease: bool = False
+    keeps_place: bool = False  # Its due time stays, and with it its place in the line for a lock.
 
 
 def decide(outcome: Outcome, job: Standing, max_crashes: int) -> Change:
@@ -81,7 +83,9 @@ def decide(outcome: Outcome, job: Standing, max_crashes: int) -> Change:
         return Change("succeeded", job.tally, recorded_as=recorded_as, result=outcome.result)
     if job.is_cancelled:
         return Change("cancelled", job.tally, recorded_as="cancelled", failure=outcome.failure)
-    change = _unsuccessful(outcome, job, max_crashes)._replace(failure=outcome.failure)
+    change = _unsuccessful(outcome, job, max_crashes)._replace(
+        failure=outcome.failure, keeps_place=outcome.kind in ("released", "interrupted", "crashed")
+    )
     if job.is_past_deadline and change.status in WAITING:
         return change._replace(status="failed", failure=PAST_DEADLINE)
     return change

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from taskq_sa._log import printable
-from taskq_sa.cli import demo, deploy, drain, enqueue, migrate, worker
+from taskq_sa.cli import actor_config, demo, deploy, drain, enqueue, migrate, queues, worker
 from taskq_sa.errors import TaskQError
 
 
@@ -26,5 +26,15 @@ def main() -> None:
     """
 
 
-for _command in (demo.demo, worker.dev, worker.worker, migrate.migrate, enqueue.enqueue, drain.drain, deploy.deploy):
+for _command in (
+    demo.demo,
+    worker.dev,
+    worker.worker,
+    migrate.migrate,
+    enqueue.enqueue,
+    drain.drain,
+    deploy.deploy,
+    queues.queues,
+    actor_config.actor_config,
+):
     main.add_command(_command)

@@ -60,7 +60,7 @@ def drain(
             time.sleep(_POLL)
             listed = fleet.draining(asked)
     if listed:
-        click.echo(f"Went silent without saying goodbye; their jobs will run again:\n{_described(listed)}")
+        raise click.ClickException(f"these went silent, and may be dead or only frozen:\n{_described(listed)}")
     click.echo("Drained.")
 
 

@@ -18,6 +18,9 @@ from taskq_sa.errors import InvalidArgument
 @click.option("--delay", metavar="DURATION", help="Such as 90, 30s or 2h.")
 @click.option("--run-at", metavar="TIME", help="ISO 8601 with an offset, such as 2030-01-31T09:00+01:00.")
 @click.option("--max-attempts", type=int)
+@click.option("--timeout", metavar="DURATION", help="For one attempt.")
+@click.option("--unique-key", metavar="KEY", help="Enqueue nothing if an unfinished job of the actor has this key.")
+@click.option("--lock", metavar="KEY", help="Do not overlap with other jobs that have this key.")
 @click.option("--metadata", metavar="JSON")
 @click.option("--wait", is_flag=True, help="Wait for the job, and print its result in place of its id.")
 @options.as_json
@@ -39,7 +42,7 @@ def enqueue(
         given["run_at"] = _time("--run-at", given["run_at"])
     call: Call[Any] = Call(actor, json_object("PAYLOAD", sys.stdin.buffer.read() if payload == "-" else payload))
     with Client(url, schema=schema) as client:
-        handle = client.enqueue(call, **given)
+        handle = client.enqueue(call, **{name: value for name, value in given.items() if value is not None})
         report = {"id": str(handle.id), "created": handle.created}
         if wait:
             report["result"] = handle.result()

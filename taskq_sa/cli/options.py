@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
+
+from taskq_sa.errors import InvalidArgument
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,11 +24,41 @@ def names(texts: Iterable[str]) -> list[str]:
     """From a flag that may be repeated, and may hold several names with commas between them."""
     from taskq_sa.settings import split_names
 
-    return [name for text in texts for name in split_names(text)]
+    groups = list(map(split_names, texts))
+    if not all(groups):  # As from a shell variable that is not set. It must not come to mean "all".
+        raise InvalidArgument("a flag that takes names was given none")
+    return [name for group in groups for name in group]
 
 
 schema = click.option("--schema", metavar="NAME", help="The queue's schema [env TASKQ_SCHEMA_NAME, else taskq].")
 database = together(
     click.option("--database-url", "--url", "url", metavar="URL", help="The database [env TASKQ_DATABASE_URL]."), schema
 )
+
+
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the database's options, and passes a client for it as the first argument."""
+
+    @database
+    @functools.wraps(command)
+    def run(url: str | None, schema: str | None, **given: Any) -> None:
+        from taskq_sa.client import Client
+
+        with Client(url, schema=schema) as client:
+            command(client, **given)
+
+    return run
+
+
+def means_none(text: str) -> bool:
+    return text.strip().lower() in ("none", "off", "unlimited", "null")
+
+
+def cap(field: str, text: str) -> int | None:
+    try:
+        return None if means_none(text) else int(text)
+    except ValueError:
+        raise InvalidArgument(f"{field} must be a whole number or `none`, not {text!r}") from None
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

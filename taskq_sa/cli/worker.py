@@ -1,3 +1,4 @@
+import faulthandler
 import logging
 import math
 import os
@@ -106,3 +107,5 @@ def _run_worker(
         timer = threading.Timer(left, os._exit, [0])
         timer.daemon = True
         timer.start()
+        # No thread runs while the interpreter itself shuts down, which takes a while on a busy machine.
+        faulthandler.dump_traceback_later(max(left, 0) + 0.1, exit=True, file=2)

@@ -13,9 +13,10 @@ from taskq_sa._policy.options import JobOptions
 from taskq_sa.actors import Call
 from taskq_sa.client.database import Database
 from taskq_sa.client.handles import AsyncJobHandle
+from taskq_sa.client.limits import ActorLimits
 from taskq_sa.client.operations import JobId, Operations, listed
 from taskq_sa.client.transactions import AsyncTx, unwrap
-from taskq_sa.models import Attempt, Job
+from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo
 from taskq_sa.settings import ClientSettings, client_settings
 
 R = TypeVar("R")
@@ -81,6 +82,39 @@ class AsyncClient:
         return await greenlet_spawn(
             self._operations.control.change_all, control.retry, where, unwrap(tx, asynchronous=True)
         )
+
+    async def queues(self) -> list[QueueInfo]:
+        return await greenlet_spawn(self._operations.limits.queues)
+
+    async def pause_queue(self, queue: str) -> None:
+        await greenlet_spawn(self._operations.limits.pause_queue, queue, True)
+
+    async def resume_queue(self, queue: str) -> None:
+        await greenlet_spawn(self._operations.limits.pause_queue, queue, False)
+
+    async def set_queue_max_concurrent(self, queue: str, max_concurrent: int | None) -> None:
+        await greenlet_spawn(self._operations.limits.cap_queue, queue, max_concurrent)
+
+    async def actor_configs(self) -> list[ActorConfig]:
+        return await greenlet_spawn(self._operations.limits.actors)
+
+    async def set_actor_config(self, actor: str, **limits: Unpack[ActorLimits]) -> None:
+        await greenlet_spawn(self._operations.limits.override, actor, limits)
+
+    async def reset_actor_config(self, actor: str, *names: str) -> None:
+        await greenlet_spawn(self._operations.limits.reset, actor, names)
+
+    async def pause_actor(self, actor: str) -> None:
+        await greenlet_spawn(self._operations.limits.pause_actor, actor, True)
+
+    async def resume_actor(self, actor: str) -> None:
+        await greenlet_spawn(self._operations.limits.pause_actor, actor, False)
+
+    async def move_actor(self, actor: str, queue: str) -> int:
+        return await greenlet_spawn(self._operations.limits.move, actor, queue)
+
+    async def deregister_actor(self, actor: str, *, force: bool = False) -> None:
+        await greenlet_spawn(self._operations.limits.deregister, actor, force)
 
     async def close(self) -> None:
         await greenlet_spawn(self._operations.close)

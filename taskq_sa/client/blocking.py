@@ -11,9 +11,10 @@ from taskq_sa._policy.options import JobOptions
 from taskq_sa.actors import Call
 from taskq_sa.client.database import Database
 from taskq_sa.client.handles import JobHandle
+from taskq_sa.client.limits import ActorLimits
 from taskq_sa.client.operations import JobId, Operations, listed
 from taskq_sa.client.transactions import Tx, unwrap
-from taskq_sa.models import Attempt, Job
+from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo
 from taskq_sa.settings import ClientSettings, client_settings
 
 R = TypeVar("R")
@@ -81,6 +82,50 @@ class Client:
     def retry_where(self, *, tx: Tx | None = None, **where: Unpack[JobFilter]) -> int:
         """Retry all jobs that match. Returns how many that changed."""
         return self._operations.control.change_all(control.retry, where, unwrap(tx, asynchronous=False))
+
+    def queues(self) -> list[QueueInfo]:
+        """Each queue's settings, unfinished jobs and live workers."""
+        return self._operations.limits.queues()
+
+    def pause_queue(self, queue: str) -> None:
+        """Start no more of its jobs. Like all changes below, workers follow within 2 s."""
+        self._operations.limits.pause_queue(queue, True)
+
+    def resume_queue(self, queue: str) -> None:
+        """Start its jobs again."""
+        self._operations.limits.pause_queue(queue, False)
+
+    def set_queue_max_concurrent(self, queue: str, max_concurrent: int | None) -> None:
+        """Cap its running jobs over all workers, or with None lift the cap."""
+        self._operations.limits.cap_queue(queue, max_concurrent)
+
+    def actor_configs(self) -> list[ActorConfig]:
+        """Each registered actor's settings, as they are in force."""
+        return self._operations.limits.actors()
+
+    def set_actor_config(self, actor: str, **limits: Unpack[ActorLimits]) -> None:
+        """Override the limits in the actor's code, across deploys. None stands for no limit."""
+        self._operations.limits.override(actor, limits)
+
+    def reset_actor_config(self, actor: str, *names: str) -> None:
+        """Drop the named overrides, or all, and go back to the code's values."""
+        self._operations.limits.reset(actor, names)
+
+    def pause_actor(self, actor: str) -> None:
+        """Start no more of its jobs."""
+        self._operations.limits.pause_actor(actor, True)
+
+    def resume_actor(self, actor: str) -> None:
+        """Start its jobs again."""
+        self._operations.limits.pause_actor(actor, False)
+
+    def move_actor(self, actor: str, queue: str) -> int:
+        """Send its waiting and future jobs to another queue. Returns how many were moved."""
+        return self._operations.limits.move(actor, queue)
+
+    def deregister_actor(self, actor: str, *, force: bool = False) -> None:
+        """Forget an actor that has left the code. Refused while it has unfinished jobs or live workers."""
+        self._operations.limits.deregister(actor, force)
 
     def close(self) -> None:
         """Close the client's own connections. An engine that was passed in is left alone."""

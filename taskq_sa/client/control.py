@@ -18,7 +18,7 @@ from taskq_sa.client.transactions import connection_of
 from taskq_sa.errors import InvalidArgument
 
 T = TypeVar("T")
-Action = Callable[[sa.Connection, Tables, Sequence[Expression]], list[str]]
+Action = Callable[[sa.Connection, Tables, Sequence[Expression]], control.Changed]
 
 _HINTS: dict[Action, str] = {control.cancel: hints.CONTROL, control.retry: hints.ALL_QUEUES}
 
@@ -31,7 +31,7 @@ class Control:
         checked = _checks.uuid("job_id", job_id)
 
         def change(conn: sa.Connection) -> bool:
-            changed = action(conn, self._tables, [control.by_id(self._tables, checked)])
+            changed = action(conn, self._tables, [control.by_id(self._tables, checked)]).jobs
             if not changed:
                 reads.result(conn, self._tables, checked)  # Raises if there is no such job.
             return bool(changed)
@@ -45,10 +45,11 @@ class Control:
             raise InvalidArgument("give at least one filter, such as status= or actor=")
         (newest,) = self._atomically(tx, lambda conn: [control.up_to_newest(conn, t)], None)
         total, rest = 0, [newest]
-        while ids := self._atomically(tx, lambda conn: action(conn, t, [*conditions, *rest]), _HINTS[action]):  # noqa: B023
-            total += len(ids)
-            rest = [newest, control.after(t, max(ids))]
-        return total
+        while True:
+            changed = self._atomically(tx, lambda conn: action(conn, t, [*conditions, *rest]), _HINTS[action])  # noqa: B023
+            if changed.last_id is None:
+                return total
+            total, rest = total + changed.jobs, [newest, control.after(t, changed.last_id)]
 
     def ask_to_drain(self, ids: Iterable[object], queues: Iterable[str], labels: Iterable[str]) -> list[UUID]:
         checked = [_checks.uuid("a worker's id", each) for each in ids]

@@ -27,6 +27,7 @@ from taskq_sa.actors import Actor, AnyActor
 from taskq_sa.context import JobContext
 from taskq_sa.errors import DatabaseUnavailable
 from taskq_sa.settings import Settings
+from taskq_sa.worker import signals
 from taskq_sa.worker.host import WorkerHost
 from taskq_sa.worker.run import Run
 
@@ -60,14 +61,13 @@ def address_of(actor: AnyActor) -> Address | None:
 def main(pipe: Connection, setup: Setup) -> None:
     _die_with_parent()
     os.setsid()  # So that a terminal's Ctrl-C misses it, and a kill also takes what its job has started.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)  # A supervisor may signal every process, but the worker decides.
     host = _ChildHost(pipe, setup)
     threading.Thread(target=host.listen, name="taskq-parent", daemon=True).start()
-    while job := host.jobs.get():
-        host.run(*job)
-        with suppress(Exception):
-            sys.stdout.flush()
+    with signals.handled_by(lambda: None):  # A supervisor may signal every process, but the worker decides.
+        while job := host.jobs.get():
+            host.run(*job)
+            with suppress(Exception):
+                sys.stdout.flush()
 
 
 class _ChildHost(WorkerHost):
@@ -107,6 +107,7 @@ class _ChildHost(WorkerHost):
         if self._log_level is not None:
             logging.basicConfig(level=self._log_level, format=LOG_FORMAT)
         run = self._run = Run(claimed, actor, self)
+        run.claimed_at = run.began_at = time.monotonic()
         self._send("began", None)
         outcome = contextvars.copy_context().run(run.call)
         self._run = None

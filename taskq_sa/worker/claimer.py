@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import math
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from taskq_sa._core import hints, reads
+from taskq_sa._core import hints, leases, reads
 from taskq_sa._db.link import Link
+from taskq_sa.worker.admission import Admission
 from taskq_sa.worker.feed import Feed
 from taskq_sa.worker.run import Run
 from taskq_sa.worker.threads import report
@@ -26,17 +28,13 @@ _SOON = 1.0  # A worker that runs until idle waits for jobs that fall due within
 class Claimer:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._settings = runtime, runtime.settings
-        options = {name: actor._options for name, actor in runtime.actors.items()}
-        self._feed = Feed(runtime.tables, runtime.claimant, runtime.queues, options)
+        self._feed = Feed(runtime.tables, runtime.claimant, runtime.actors, runtime.config)
+        self._admission = Admission(runtime.tables, runtime.claimant, self._feed, runtime.store)
         self._hinted = asyncio.Event()
         self._loner: Run | None = None  # Waits for the worker to be empty, or runs in it.
         self._one_by_one = False
         self.jobs_started = 0
         self.room = asyncio.Event()  # Set when a slot frees or outcomes are written.
-
-    def hint(self) -> None:
-        self._feed.hurry()
-        self.wake()
 
     def wake(self) -> None:
         self._hinted.set()
@@ -55,6 +53,8 @@ class Claimer:
             if why := runtime.shutdown.reason_to_recycle(self.jobs_started):
                 runtime.stop(why)
                 break
+            if self._loner:
+                await self._tend_loner(self._loner)
             free = self._free_slots()
             if free <= 0:
                 await self.room.wait()
@@ -66,7 +66,7 @@ class Claimer:
                 if self._feed.routed_to:
                     queues, self._feed.routed_to = self._feed.routed_to, set()
                     await runtime.link.call(Link.run, hints.notify, runtime.tables, queues)
-                    self.hint()
+                    self.wake()
                 if taken == free or self._feed.more:
                     delay, seemed_idle = _FIRST_POLL, False
                     continue
@@ -89,7 +89,7 @@ class Claimer:
         runtime, runs = self._runtime, None
         began = runtime.ledger.begin_claim()
         try:
-            claimed = await runtime.link.call(Link.run, self._feed.take, limit)
+            claimed, start_at, to_wake = await runtime.link.call(self._admission.take, limit)
             actors, host = runtime.actors, runtime.host
             runs = [Run(job, actors[job.actor], host) for job in claimed]
         finally:
@@ -97,20 +97,23 @@ class Claimer:
                 self._feed.rewind()
             if not (accepted := runtime.ledger.end_claim(began, runs)):
                 runtime.heartbeat.wake()
+        runtime.waker.add(to_wake)
+        for run in runs if start_at else ():
+            run.start_at = start_at.get(run._claimed.id, 0.0)
         if accepted and runs:
-            self._admit(runs)
+            self._start_or_hold(runs)
         return len(runs)
 
     def _free_slots(self) -> int:
         runtime, settings = self._runtime, self._settings
-        if runtime.guard.is_cut_off or self._loner_is_here() or runtime.ledger.doubts or runtime.writer.is_behind:
+        if runtime.guard.is_cut_off or self._loner or runtime.ledger.doubts or runtime.writer.is_behind:
             return 0
         free = settings.concurrency - len(runtime.runner.active)
         if settings.max_jobs is not None:
             free = min(free, settings.max_jobs - self.jobs_started)
         return min(free, 1) if self._one_by_one else free
 
-    def _admit(self, runs: list[Run]) -> None:
+    def _start_or_hold(self, runs: list[Run]) -> None:
         claimed_at = time.monotonic()  # After the database read its clock, so that no deadline comes early.
         for run in runs:
             run.claimed_at = claimed_at
@@ -123,14 +126,24 @@ class Claimer:
         else:
             self._start(runs)
 
-    def _loner_is_here(self) -> bool:
+    async def _tend_loner(self, loner: Run) -> None:
         """A job that may be what kills workers runs alone, so that the next crash is blamed on no other."""
-        loner, owned = self._loner, self._runtime.ledger.runs
-        if loner and loner.began_at == math.inf and (loner._stop or all(run is loner or run.is_stuck for run in owned)):
-            self._start([loner])
-        if loner not in owned:
+        runtime = self._runtime
+        if loner not in runtime.ledger.runs:
             self._loner = None
-        return self._loner is not None
+        elif loner.began_at < math.inf:
+            return
+        elif not (loner._stop or all(run is loner or run.is_stuck for run in runtime.ledger.runs)):
+            if not loner.parting:  # Nor is it to blame for a crash while it waits.
+                loner.parting = loner.outcome("released")
+                runtime.heartbeat.renew_now()
+        else:
+            if loner.parting:
+                loner.parting, renewal = None, leases.Renewal(loner.claimed.id, loner.claimed.claim_no)
+                given = runtime.tables, runtime.profile.id, self._settings.lock_lease, [renewal]
+                with suppress(Exception):  # The next heartbeat does the same.
+                    await runtime.link.call(lambda link: link.run(leases.renew, *given))
+            self._start([loner])
 
     def _start(self, runs: list[Run]) -> None:
         self.jobs_started += len(runs)
@@ -142,5 +155,5 @@ class Claimer:
 
     async def _work_is_coming(self) -> bool:
         runtime = self._runtime
-        given = runtime.tables, list(runtime.actors), runtime.queues, _SOON
+        given = runtime.tables, *runtime.config.viewer[:2], _SOON
         return await runtime.link.call(lambda link: link.run(reads.work_is_coming, *given))

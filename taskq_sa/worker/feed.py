@@ -1,17 +1,23 @@
 """The next jobs for one worker: its claim cursor, driven against the database."""
 
+import json
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 import sqlalchemy as sa
 
 from taskq_sa._core import claim, intake, landmarks, snapshots
-from taskq_sa._core.claim import Claimant, Claimed
+from taskq_sa._core.claim import Claimant, Claimed, Gated
 from taskq_sa._core.tables import Tables
+from taskq_sa._policy import keys
 from taskq_sa._policy.claim_cursor import INTAKE, ClaimCursor, Range
+from taskq_sa._policy.gates import Candidate
 from taskq_sa._policy.history import History
 from taskq_sa._policy.options import Options
 from taskq_sa._policy.stamps import Timeline, key_of
+from taskq_sa.actors import AnyActor
+from taskq_sa.worker.config import Config
 
 # While batches come back full, a job that is newer than this waits for the next snapshot.
 SNAPSHOT_LIFE = 0.025
@@ -19,10 +25,13 @@ _BATCH = 1000
 
 
 class Feed:
-    def __init__(self, t: Tables, who: Claimant, queues: list[str], actors: Mapping[str, Options]) -> None:
-        self._tables, self._who = t, who
-        self._defaults = intake.defaults_document(actors)
-        self._cursor = ClaimCursor(queues)
+    def __init__(self, t: Tables, who: Claimant, actors: Mapping[str, AnyActor], config: Config) -> None:
+        self._tables, self._actors, self._config = t, actors, config
+        self._with_keys = [name for name, actor in actors.items() if actor._templates]
+        self.viewer = config.viewer
+        self._who = who._replace(actors=self.viewer.actors)
+        self._cursor = ClaimCursor(self.viewer.queues)
+        self.gated: list[Candidate] = []  # What the last call picked and left pending, because it has gates to pass.
         self._timeline = Timeline()
         self._history: History[int] = History()
         self._snapshot_good_until = 0.0
@@ -39,8 +48,8 @@ class Feed:
         self._timeline.forget()
         self.hurry()
 
-    def take(self, conn: sa.Connection, limit: int) -> list[Claimed]:
-        """The claim is the last statement, so nothing but its own failure can lose what it claimed."""
+    def take(self, conn: sa.Connection, limit: int, *, start_none: bool = False) -> list[Claimed]:
+        self._follow_config()
         intake_is_stuck = self._intake_waits and not self._resolve(conn)
         self.more = time.monotonic() < self._snapshot_good_until
         if not self.more:
@@ -51,14 +60,24 @@ class Feed:
         # Jobs that a survey found in the intake go first: they may turn out to have the highest priority.
         ranges = [] if self._intake_waits else self._cursor.ranges()
         claimed: list[Claimed] = []
+        self.gated = []
         if ranges:
-            claimed, heads = claim.claim(conn, self._tables, self._who, ranges, limit)
+            gated = Gated(self.viewer.rules.gated_actors, self.viewer.rules.gated_queues, start_none)
+            claimed, heads, self.gated = claim.claim(conn, self._tables, self._who, ranges, limit, gated)
             self._intake_waits = any(head.key is not None for head in heads if head.range.lane == INTAKE)
             self._cursor.advance(head._replace(taken=True) if head.range.lane == INTAKE else head for head in heads)
         self.more = self.more or (self._intake_waits and not intake_is_stuck)
-        if len(claimed) < limit:
+        if len(claimed) + len(self.gated) < limit:
             self.hurry()
         return claimed
+
+    def _follow_config(self) -> None:
+        before, self.viewer = self.viewer, self._config.viewer
+        if before is not self.viewer and before[:2] != self.viewer[:2]:
+            # The cursor has moved past the jobs of whatever was paused.
+            self._who, self._cursor = self._who._replace(actors=self.viewer.actors), ClaimCursor(self.viewer.queues)
+            self._intake_waits = False
+            self.rewind()
 
     def _follow_snapshot(self, conn: sa.Connection) -> None:
         began = time.monotonic()
@@ -83,7 +102,7 @@ class Feed:
         began = time.monotonic()
         low, high = self._history.slices.popleft()
         ranges = [Range(lane, low, high) for lane in self._cursor.lanes]
-        for head in claim.claim(conn, self._tables, self._who, ranges, 0)[1]:
+        for head in claim.claim(conn, self._tables, self._who, ranges, 0, Gated([], [])).heads:
             if head.key is not None:
                 self._cursor.open([(head.key, high)], [head.range.lane])
                 self._intake_waits |= head.range.lane == INTAKE
@@ -91,9 +110,21 @@ class Feed:
 
     def _resolve(self, conn: sa.Connection) -> bool:
         ranges = [r for r in self._cursor.ranges() if r.lane == INTAKE]
-        queues, heads = intake.resolve(conn, self._tables, self._who.actors, self._defaults, ranges, _BATCH)
+        jobs, heads = intake.unresolved(conn, self._tables, self._who.actors, self._with_keys, ranges, _BATCH)
+        defaults = {job_id: self._defaults(self._actors[name], payload) for job_id, name, payload in jobs}
+        queues = intake.resolve(conn, self._tables, defaults) if jobs else set()
         self._cursor.advance(heads)
         self.routed_to.update(queues)
         self._intake_waits = False
         self.hurry()
         return bool(queues)
+
+    def _defaults(self, actor: AnyActor, payload: str | None) -> Options:
+        options = actor._options | {"queue": self.viewer.rules.actors[actor.name].queue or actor.queue}
+        if payload is None:
+            return options
+        for read in (actor._codecs[0].decode, json.loads):
+            with suppress(Exception):
+                return options | actor._keys_for(read(payload))
+        # The job does not fit this worker's code. Should it fit another's, a key that is too coarse beats none.
+        return options | {column: keys.stored(template) for column, (_, template) in actor._templates.items()}

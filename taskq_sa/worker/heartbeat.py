@@ -49,7 +49,10 @@ class Heartbeat(Repeater):
             self.ask_to_stop()
             return 0
         self._ledger.doubt_slow_claim()
-        is_due = began >= self._renew_at
+        config_changed = self.link.run(runtime.config.refresh)
+        if config_changed:
+            runtime.soon(runtime.claimer.wake)
+        is_due = config_changed or began >= self._renew_at
         if is_due:
             self._renew_at = began + self._interval
         renewed = self._renew(runs, runtime.settings.lock_lease, parting=False) if is_due else set()
@@ -58,7 +61,14 @@ class Heartbeat(Repeater):
         if is_due:
             # Last, because a worker that is seen again after an outage no longer gets time to catch up.
             stalls = runtime.stalls.tally()
-            self.link.run(workers.beat, runtime.tables, runtime.profile, runtime.settings.lock_lease, locked, stalls)
+            self.link.run(
+                workers.beat,
+                runtime.tables,
+                runtime.profile._replace(queues=runtime.config.queues),
+                runtime.settings.lock_lease,
+                locked,
+                stalls,
+            )
             runtime.renewed(began)
         if self.link.run(workers.is_asked_to_drain, runtime.tables, self._me):
             runtime.soon(runtime.stop, "an operator asked for a drain")
@@ -70,12 +80,11 @@ class Heartbeat(Repeater):
     def last_step(self) -> None:
         """Leave word of what each job that is still ours should become, so that none counts as a crash."""
         try:
-            self._renew(
-                list(self._ledger.runs.copy()), min(PARTING_LEASE, self._runtime.settings.lock_lease), parting=True
-            )
+            runs = list(self._ledger.runs.copy())
+            marked = self._renew(runs, min(PARTING_LEASE, self._runtime.settings.lock_lease), parting=True)
             self._ledger.doubt_slow_claim(patience=0)
             self._clear_doubts()
-            self.link.run(workers.goodbye, self._runtime.tables, self._me)
+            self.link.run(workers.goodbye, self._runtime.tables, self._me, keep_row=len(marked) < len(runs))
         finally:
             self.has_parted.set()
 
@@ -85,7 +94,8 @@ class Heartbeat(Repeater):
                 run.claimed.id,
                 run.claimed.claim_no,
                 CANCEL_FORCED if run.is_forced and "cancel" in run.reasons else 0,
-                run.ended or run.stopped() if parting or run.is_stuck else None,
+                bool(self._runtime.config.viewer.rules.caps_of(run.actor, run.queue)),
+                run.ended or run.parting or run.stopped() if parting else run.parting,
             )
             for run in runs
         ]

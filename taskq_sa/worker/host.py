@@ -1,7 +1,10 @@
 """What a worker lends to its jobs: clients, and the writes behind `step` and `complete`."""
 
 import asyncio
+import math
+import os
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 from uuid import UUID
@@ -29,7 +32,7 @@ class WorkerHost:
     """Each client is made on first use, so a worker whose jobs need none holds no connection for them."""
 
     def __init__(self, source: Source, settings: Settings, worker_id: UUID) -> None:
-        self.max_size = settings.max_payload_size
+        self.max_size, self.pid = settings.max_payload_size, os.getpid()
         self._source, self._settings, self._worker_id = source, settings, worker_id
         self._tables = tables(settings.schema)
         self._lock = threading.Lock()
@@ -83,13 +86,17 @@ class WorkerHost:
     def _patiently(self, job: JobContext, awaited: bool, operation: Callable[[sa.Connection], T]) -> T:
         """An outage is no failure of the job's, so wait it out for as long as the job is not asked to stop."""
         db = self._database(awaited)
-        while True:
-            try:
-                return db.run(operation, timeout=self._settings.call_timeout, patience=0)
-            except DatabaseUnavailable:
-                if job.cancellation_requested:
-                    raise JobStopped(job._stop) from None
-                db.sleep(0.1)
+        job._beat_at = math.inf
+        try:
+            while True:
+                try:
+                    return db.run(operation, timeout=self._settings.call_timeout, patience=0)
+                except DatabaseUnavailable:
+                    if job.cancellation_requested:
+                        raise JobStopped(job._stop) from None
+                    db.sleep(0.1)
+        finally:
+            job._beat_at = time.monotonic()
 
     def _database(self, awaited: bool) -> Database:
         return (self.aclient if awaited else self.client)._operations.db

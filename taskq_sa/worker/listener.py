@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 class Listener:
     def __init__(self, runtime: Runtime, link: LoopLink) -> None:
         self._runtime, self._link = runtime, link
-        self._queues = {hints.ALL_QUEUES, *runtime.queues}
+        # A producer names the queue in its code, though an operator may have moved the actor.
+        self._queues = {hints.ALL_QUEUES, *(actor.queue for actor in runtime.actors.values())}
         self._probe = f" {runtime.profile.id}"
         self._probe_heard, self._closed = asyncio.Event(), asyncio.Event()
 
@@ -61,7 +62,7 @@ class Listener:
         self._closed.clear()
         detach = self._attach(self._link.link.driver_connection)
         try:
-            runtime.claimer.hint()  # For whatever came while nobody listened.
+            runtime.claimer.wake()  # For whatever came while nobody listened.
             while not self._closed.is_set():
                 # A connection that is half open, or leads to the wrong server, is silent and nothing else.
                 self._probe_heard.clear()
@@ -92,8 +93,8 @@ class Listener:
         return lambda: self._closed.is_set() or loop.remove_reader(descriptor)
 
     def _heard(self, payload: str) -> None:
-        if payload in self._queues:
-            self._runtime.claimer.hint()
+        if payload in self._queues or payload in self._runtime.config.queues:
+            self._runtime.claimer.wake()
         elif payload == hints.CONTROL:
             self._runtime.heartbeat.wake()
         elif payload == self._probe:

@@ -58,11 +58,15 @@ class Maintenance(Repeater):
         for job in swept[timers.DEADLINE]:
             log(logging.ERROR, "job.failed", ": ".join(PAST_DEADLINE[:2]), job_id=job.id, actor=job.actor)
         if any(swept.values()):
-            self._runtime.soon(self._runtime.claimer.hint)
+            self._runtime.soon(self._runtime.claimer.wake)
             self.link.run(hints.notify, t, [hints.ALL_QUEUES])
+        rules, waker = self._runtime.config.viewer.rules, self._runtime.waker
+        ended = swept[timers.LEASE] + swept[timers.DEADLINE]
+        waker.wake(self.link, {gate for job in ended for gate in rules.places_of(job.actor, job.queue, job.lock_key)})
+        gates_in = waker.sweep(self.link)
         if any(sweep.more for sweep in self._sweeps.values()):
             return 0
-        longest = min(settings.sweep_interval, settings.heartbeat_interval)
+        longest = min(settings.sweep_interval, settings.heartbeat_interval, max(gates_in, 0))
         return max(self.link.run(timers.next_due_in, t, timers.DELAY, snapshot.now, longest), _SHORTEST_REST)
 
     def failed(self) -> None:

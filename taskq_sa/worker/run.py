@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import time
 from typing import Any, Literal
 
 from taskq_sa import _checks
@@ -19,6 +21,7 @@ Reason = Literal["hand-back", "isolation", "heartbeat_timeout", "timeout", "sche
 # When there are several, the later one here decides the outcome.
 _REASONS: tuple[Reason, ...] = Reason.__args__  # type: ignore[attr-defined]
 _OUT_OF_TIME = ("heartbeat_timeout", "timeout", "schedule_to_close")
+_BRIEF = 0.01  # A run this short is spared the look at its limits.
 _UNCOMMITTED = Failure("CompletionNotCommitted", "the actor returned without committing the transaction of complete()")
 
 
@@ -26,8 +29,10 @@ class Run(JobContext):
     """The worker's side of a job's context."""
 
     claimed_at = 0.0
+    start_at = 0.0  # When its rate limit's token is there.
     began_at = math.inf
     ended: Outcome | None = None
+    parting: Outcome | None = None  # What the job is to become if this worker dies, in place of a crash.
     reasons: tuple[Reason, ...] = ()
     force_at = stuck_at = math.inf
     is_forced = is_stuck = False
@@ -54,10 +59,24 @@ class Run(JobContext):
 
     def end(self, outcome: Outcome) -> Outcome:
         """Work that finished before its code heard of a cancel or a hand-back stands. Work past its time does not."""
+        if os.getpid() != self._host.pid:  # The job forked, and this is the copy. It must not act as a worker.
+            os._exit(int(outcome.kind != "succeeded"))
+        if time.monotonic() - self.began_at > _BRIEF:
+            self._look_at_clock()
         if self._stop and (self._was_told or self._stop in _OUT_OF_TIME) and not self._fatal:
             outcome = self.stopped(outcome.failure and outcome.failure.traceback)
         self.ended = outcome
         return outcome
+
+    def checkpoint(self) -> None:
+        self._beat_at = time.monotonic()
+        self._look_at_clock()
+        super().checkpoint()
+
+    def _look_at_clock(self) -> None:
+        """The worker does so too, but not while a job blocks its loop."""
+        if not self._stop and (reason := self.overdue(time.monotonic())):
+            self._stop = reason
 
     def ask_to_stop(self, reason: Reason) -> None:
         self.reasons += (reason,)
@@ -80,7 +99,8 @@ class Run(JobContext):
         """The outcome of a run that was stopped. If it was cancelled, its row says so."""
         if self._stop == "schedule_to_close":
             return self.outcome("failed", PAST_DEADLINE._replace(traceback=traceback))
-        if self._stop not in _OUT_OF_TIME:
+        # A job that was cut off may well hang on a dead connection, which is not its fault.
+        if self._stop not in _OUT_OF_TIME or self.reasons[:1] == ("isolation",):
             return self.outcome("interrupted")
         what = "ran" if self._stop == "timeout" else "reached no checkpoint"
         error = JobTimeout(f"the attempt {what} for over {self.options()[self._stop]:g} s, its {self._stop}")
@@ -122,6 +142,8 @@ class Run(JobContext):
         return Outcome(self._claimed.id, self._claimed.claim_no, "succeeded", self._encoded(codec, value))
 
     def _raised(self, error: BaseException) -> Outcome:
+        if isinstance(error, SystemExit) and os.getpid() != self._host.pid:
+            os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
         if self._fatal:
             return self.outcome("failed", failures.describe(self._fatal))
         if isinstance(error, _BadPayload):
@@ -130,7 +152,9 @@ class Run(JobContext):
             return self.outcome(kind, Failure("PayloadValidationError", failures.describe(error.misfit).message))
         if snooze := _snooze_in(error):
             try:  # A subclass may have set it to anything.
-                return self.outcome("snoozed", delay=_checks.seconds("Snooze delay", snooze.delay))
+                return self.outcome(
+                    "throttled" if snooze.throttle else "snoozed", delay=_checks.seconds("Snooze delay", snooze.delay)
+                )
             except Exception as fault:
                 error = fault
         if self._was_told:  # `end` replaces this, and the classifier need not hear of it.

@@ -36,7 +36,10 @@ class Runner:
         now = time.monotonic()
         for run in runs:
             run.began_at = now
-            if run._stop or (run._claimed.seconds_left is not None and run.overdue(now)):
+            if run.start_at > now:
+                self.active[run] = None
+                self._loop.call_later(run.start_at - now, self.start, [run])
+            elif run._stop or (run._claimed.seconds_left is not None and run.overdue(now)):
                 self._end_unstarted(run, now)
             elif run._declared._is_async:
                 self.active[run] = self._loop.create_task(self._run(run))
@@ -61,6 +64,7 @@ class Runner:
         if reason not in ("hand-back", "isolation"):
             run.stuck_at = min(run.stuck_at, now + grace + self._settings.cleanup_grace_period)
         self._escalate(run, now)
+        self._runtime.claimer.room.set()  # It may be one that waits there to run alone.
 
     def stop_all(self, reason: Reason) -> None:
         for run in list(self.active):
@@ -78,6 +82,7 @@ class Runner:
         self._threads.close()
 
     async def _run(self, run: Run) -> None:
+        run.began_at = time.monotonic()  # An earlier job of its batch may have blocked the loop.
         self._end(run, await run.acall())
 
     def _start_off_the_loop(self, run: Run) -> None:
@@ -112,7 +117,7 @@ class Runner:
                 self._runtime.heartbeat.renew_now()
         # What was only just forced gets until the next check, even with no cleanup grace.
         elif now >= run.stuck_at and run in self.active and not isinstance(place, Child):
-            run.stuck_at, run.is_stuck = math.inf, True
+            run.stuck_at, run.is_stuck, run.parting = math.inf, True, run.stopped()
             log(
                 logging.ERROR,
                 "job.stuck",
@@ -123,6 +128,8 @@ class Runner:
             )
             if run._stop == "cancel":
                 self._runtime.writer.add(run, run.outcome("abandoned", _ABANDONED))
+            if place:
+                place.cancel()  # Its cleanup may be what hangs.
             self._runtime.job_is_stuck()
 
     def _end(self, run: Run, outcome: Outcome) -> None:

@@ -27,6 +27,7 @@ from taskq_sa.settings import Settings
 from taskq_sa.worker.child import Setup
 from taskq_sa.worker.children import Children
 from taskq_sa.worker.claimer import Claimer
+from taskq_sa.worker.config import Config
 from taskq_sa.worker.guard import LeaseGuard
 from taskq_sa.worker.heartbeat import Heartbeat
 from taskq_sa.worker.host import WorkerHost
@@ -36,8 +37,10 @@ from taskq_sa.worker.maintenance import Maintenance
 from taskq_sa.worker.runner import Runner
 from taskq_sa.worker.shutdown import EXIT_STUCK, Shutdown
 from taskq_sa.worker.stalls import Stalls
+from taskq_sa.worker.stores import store_for
 from taskq_sa.worker.threads import call_on
 from taskq_sa.worker.waits import wait_for
+from taskq_sa.worker.waker import Waker
 from taskq_sa.worker.watchdog import TICK, Watchdog
 from taskq_sa.worker.writer import Writer
 
@@ -53,30 +56,31 @@ class Plan:
     listen_engine: sa.Engine
     settings: Settings
     actors: dict[str, AnyActor]
-    queues: list[str]
 
 
 class Runtime:
     """Only a worker that `owns_process` ever ends it."""
 
     def __init__(self, plan: Plan, *, owns_process: bool) -> None:
-        self.engine, self.actors, self.queues = plan.engine, plan.actors, plan.queues
+        self.engine, self.actors = plan.engine, plan.actors
         self.settings = settings = plan.settings
         self.tables = tables(settings.schema)
         self.owns_process = owns_process
+        self.config = Config(self.tables, plan.actors, settings.queues)
+        self.store = store_for(settings)
         me = UUID(new_ids(1)[0])
         self.profile = workers.Profile(
             id=me,
             hostname=socket.gethostname(),
             pid=os.getpid(),
-            queues=plan.queues,
+            queues=self.config.queues,
             labels=list(settings.labels),
             concurrency=settings.concurrency,
             supervisor_grace=settings.supervisor_grace,
             actors={name: actor.__module__ for name, actor in plan.actors.items()},
         )
         self.claimant = Claimant(me, list(plan.actors), settings.lock_lease)
-        self.stopping = self.is_serving = False
+        self.stopping = False
         self._is_isolated = self._until_idle = False
         self._loop = asyncio.get_running_loop()
 
@@ -91,6 +95,7 @@ class Runtime:
         self.claimer = Claimer(self)
         self.runner = Runner(self, self.children)
         self.writer = Writer(self, link(plan.engine))
+        self.waker = Waker(self)
         self.heartbeat = Heartbeat(self)
         self.maintenance = Maintenance(self)
         self.guard = LeaseGuard(settings, lambda: bool(self.runner.active), may_exit=owns_process)
@@ -101,13 +106,11 @@ class Runtime:
 
     async def register(self) -> None:
         """Check the schema and announce the worker. Raises if it cannot work."""
-        self.watchdog.start()
         try:
             await self.link.call(
                 lambda link: faults.with_retries(link.engine, _START_PATIENCE, lambda: link.run(self._register))
             )
         except BaseException as error:
-            self.watchdog.stop()
             await self.link.close()
             if isinstance(error, sa.exc.DBAPIError):
                 raise SchemaError(f"the worker cannot use its schema: {faults.describe(error)}") from None
@@ -115,12 +118,14 @@ class Runtime:
 
     async def serve(self, until_idle: bool) -> None:
         """Work until `stop`. Then: stop claiming, resign, drain, interrupt, write outcomes, stop the heartbeat."""
-        self._until_idle, self.is_serving = until_idle, True
+        self._until_idle = until_idle
         self._tick()
+        self.watchdog.start()
         self.heartbeat.start()
         self.maintenance.start()
         tasks = [asyncio.create_task(self.writer.run(), name="taskq-writer")]
         tasks[0].add_done_callback(self._writer_ended)
+        tasks.append(asyncio.create_task(self.waker.run(), name="taskq-waker"))
         if self.settings.listen:
             tasks.append(asyncio.create_task(self._listener.run(), name="taskq-listener"))
         try:
@@ -154,7 +159,7 @@ class Runtime:
         """A batch of outcomes is stored. `changes` leaves out the plain successes."""
         self.claimer.room.set()
         if any(change.delay == 0 and change.status != "succeeded" for change in changes):
-            self.claimer.hint()  # It is pending again, or may have an `on_failure`.
+            self.claimer.wake()  # It is pending again, or may have an `on_failure`.
         elif self._until_idle and not self.ledger.runs:
             self.claimer.wake()
         if any(0 < change.delay < self.settings.sweep_interval for change in changes):
@@ -199,6 +204,8 @@ class Runtime:
         for name, module in workers.homes_elsewhere(conn, self.tables, self.profile).items():
             message = "a live worker has an actor of this name from another module, and either may run its jobs"
             log(logging.WARNING, "actor.name_shared", message, actor=name, here=self.profile.actors[name], there=module)
+        self.config.register(conn)
+        self.profile = self.profile._replace(queues=self.config.queues)
         self.guard.renewed(time.monotonic())
         workers.beat(conn, self.tables, self.profile, self.settings.lock_lease)
         self.shutdown.announce()
@@ -206,7 +213,7 @@ class Runtime:
             logging.INFO,
             "worker.started",
             worker_id=self.profile.id,
-            queues=",".join(self.queues),
+            queues=",".join(self.config.queues),
             actors=len(self.actors),
             concurrency=self.settings.concurrency,
         )
@@ -219,7 +226,7 @@ class Runtime:
             await wait_for(self.claimer.room, TICK)
         # Past a lease the jobs are somebody else's, and their outcomes would be refused.
         give_up = time.monotonic() + self.settings.lock_lease
-        while self.writer.has_work and has_time() and time.monotonic() < give_up:
+        while (self.writer.has_work or self.waker.has_work) and has_time() and time.monotonic() < give_up:
             await wait_for(self.claimer.room, TICK)
 
     async def _close(self, tasks: list[asyncio.Task[None]]) -> None:
@@ -227,11 +234,9 @@ class Runtime:
             self.shutdown.exit_process(EXIT_STUCK if any(run.is_stuck for run in self.runner.active) else 0)
         self.runner.stop_all("hand-back")
         self.children.kill(idle_too=False)
-        self.is_serving = False
+        self.watchdog.stop()
         self._ticker.cancel()
         self.guard.rest(for_good=True)
-        if not self.owns_process:
-            self.watchdog.stop()
         for task in tasks:
             task.cancel()
         patience = min(self.settings.call_timeout, max(0.0, self.shutdown.gone_at - time.monotonic()))
@@ -242,6 +247,7 @@ class Runtime:
             tasks.append(asyncio.create_task(self.heartbeat.stop(patience)))
         await asyncio.gather(*tasks, self.maintenance.stop(patience), return_exceptions=True)
         self.runner.close()
+        self.store.close()
         if self.children.all:
             await asyncio.to_thread(self.children.close)
         if not self.runner.active:

@@ -9,18 +9,21 @@ import resource
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from taskq_sa._log import log
 from taskq_sa._policy import stopping
 from taskq_sa.worker.heartbeat import PARTING_LEASE
+from taskq_sa.worker.signals import Tap
 
 if TYPE_CHECKING:
     from taskq_sa.worker.runtime import Runtime
 
 EXIT_STUCK = 70
+_TICK = 0.1
 
 
 class Shutdown:
@@ -28,6 +31,8 @@ class Shutdown:
         self._runtime, self._settings = runtime, runtime.settings
         self._started_at = time.monotonic()
         self.deadline = self.give_up_at = self.gone_at = math.inf
+        self.tap: Tap | None = None
+        self._exit_code = 0
         self._exiting = threading.Lock()
 
     def announce(self) -> None:
@@ -45,8 +50,36 @@ class Shutdown:
                 message = f"it {limit}, and a stop interrupts it after {deadline:.3g} s; see `taskq deploy`"
                 log(logging.WARNING, "actor.timeout_does_not_fit", message, actor=name)
 
+    @contextmanager
+    def enforced(self, tap: Tap) -> Iterator[None]:
+        """Hold the process to its stop times from a thread that never logs, as a log may block."""
+        self.tap, ended = tap, threading.Event()
+
+        def enforce() -> None:
+            signals, is_leaving = 0, False
+            while not ended.is_set():
+                if heard := tap.wait(_TICK):
+                    signals += heard
+                    self.start_clock(at_once=signals > 1)
+                now = time.monotonic()
+                if now >= self.gone_at and not ended.is_set():
+                    os._exit(self._exit_code)
+                if now >= self.give_up_at and not is_leaving and not ended.is_set():
+                    is_leaving = True
+                    threading.Thread(target=self.exit_process, args=[0], daemon=True).start()
+            tap.close()
+
+        threading.Thread(target=enforce, name="taskq-shutdown", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def be_gone_within(self, seconds: float) -> None:
+        self.gone_at = min(self.gone_at, time.monotonic() + seconds)
+
     def start_clock(self, *, at_once: bool) -> None:
-        """Safe in a signal handler, and so it works while a job blocks the loop."""
+        """Safe in a signal handler, and from any thread."""
         grace, cleanup, now = self._settings.supervisor_grace, self._settings.cleanup_grace_period, time.monotonic()
         if at_once or grace is not None:
             times = stopping.at_once(cleanup) if at_once or grace is None else stopping.stop_times(grace, cleanup)
@@ -70,8 +103,12 @@ class Shutdown:
     def exit_process(self, code: int) -> NoReturn:
         """A job is never handed back while its code runs, so mark the jobs, shorten their leases and end it all."""
         self._exiting.acquire()
-        runtime = self._runtime
+        runtime, lease = self._runtime, min(PARTING_LEASE, self._settings.lock_lease)
+        self._exit_code = code
+        self.be_gone_within(0.75 * lease)
         try:
+            runtime.maintenance.ask_to_stop()
+            runtime.heartbeat.ask_to_stop()
             for run in runtime.runner.active.copy():
                 log(
                     logging.WARNING,
@@ -80,15 +117,9 @@ class Shutdown:
                     job_id=run.claimed.id,
                     actor=run.actor,
                 )
-            runtime.maintenance.ask_to_stop()
-            runtime.heartbeat.ask_to_stop()
-            lease = min(PARTING_LEASE, self._settings.lock_lease)
-            runtime.heartbeat.has_parted.wait(max(0.0, min(lease / 2, self.gone_at - time.monotonic())))
+            runtime.heartbeat.has_parted.wait(lease)
             runtime.children.kill()
-            # In a thread, because a job may hold a stream's lock.
-            flush = threading.Thread(target=lambda: (sys.stdout.flush(), sys.stderr.flush()), daemon=True)
-            flush.start()
-            flush.join(0.05)
+            sys.stdout.flush()
         finally:
             os._exit(code)
 

@@ -1,4 +1,4 @@
-"""A thread that needs nothing from the event loop: it watches that loop, and holds the worker to its deadline."""
+"""A thread that needs nothing from the event loop: it watches that loop, and ends a process in which it is wedged."""
 
 from __future__ import annotations
 
@@ -38,18 +38,17 @@ class Watchdog:
         runtime, woke_at = self._runtime, time.monotonic()
         while not self._stopped.wait(TICK):
             slept, woke_at = time.monotonic() - woke_at, time.monotonic()
-            if runtime.is_serving:
-                self._look_at_loop(woke_at, overslept=slept - TICK)
             runtime.guard.rest()
-            if runtime.owns_process and woke_at >= runtime.shutdown.give_up_at:
-                runtime.shutdown.exit_process(0)
+            self._look_at_loop(woke_at, overslept=slept - TICK)
 
     def _look_at_loop(self, now: float, overslept: float) -> None:
         runtime, threshold = self._runtime, self._settings.stall_threshold
         runs, lag = runtime.runner.active.copy(), now - self.loop_ran_at - TICK
         if overslept >= threshold:
             # This thread needs only the GIL, so somebody kept that from it. Or the whole process was paused.
-            if stall := runtime.stalls.gil_holder(runs):
+            stall, tap = runtime.stalls.gil_holder(runs), runtime.shutdown.tap
+            time.sleep(TICK / 2)  # For the tap to hear of a SIGCONT.
+            if stall and not (tap and tap.continued_at > now - overslept):
                 runtime.stalls.report(stall, overslept)
                 runtime.stalls.count(stall, overslept)
             self.loop_ran_at = max(self.loop_ran_at, min(now, self.loop_ran_at + overslept))

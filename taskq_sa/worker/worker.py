@@ -5,16 +5,16 @@ import dataclasses
 import gc
 import math
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 from taskq_sa._db import engines
 from taskq_sa._policy.stopping import KUBERNETES_GRACE
 from taskq_sa.errors import ConfigurationError
 from taskq_sa.settings import WorkerSettings, database_url, worker_settings
+from taskq_sa.worker import signals
 from taskq_sa.worker.discovery import ActorSource, find_actors
 from taskq_sa.worker.runtime import Plan, Runtime
 
@@ -46,10 +46,9 @@ class Worker:
         listen_engine = engine
         if checked.listen_url is not None:
             listen_engine = engines.engine_for(checked.listen_url, checked, asynchronous=True)
-        served = list(checked.queues) or sorted({actor.queue for actor in found.values()})
-        self._plan = Plan(source, engine, listen_engine, checked, found, served)
+        self._plan = Plan(source, engine, listen_engine, checked, found)
         self._runtime: Runtime | None = None
-        self._signals = 0
+        self._signals, self._is_told_to_stop = 0, False
         self._gone_at = math.inf
 
     def run(self, *, until_idle: bool = False) -> None:
@@ -59,15 +58,9 @@ class Worker:
         """
         if _in_a_loop():
             raise ConfigurationError("Worker.run() blocks; inside an event loop, use `async with worker`")
-        owns_process = threading.current_thread() is threading.main_thread()
-        with (
-            ExitStack() as stack,
-            _signals_call(self._signalled),
-            _heap_frozen(),
-            asyncio.Runner(loop_factory=_loop_factory()) as runner,
-        ):
+        with ExitStack() as process, _heap_frozen(), asyncio.Runner(loop_factory=_loop_factory()) as runner:
             loop = runner.get_loop()
-            life = loop.create_task(self._live(until_idle, owns_process, stack))
+            life = loop.create_task(self._live(until_idle, process))
             while not life.done():
                 try:
                     loop.run_until_complete(life)
@@ -78,15 +71,19 @@ class Worker:
 
     def stop(self) -> None:
         """Stop claiming and let the running jobs finish. Returns at once, and is safe from any thread."""
-        self._signals = self._signals or 1
+        self._is_told_to_stop = True
         if runtime := self._runtime:
             runtime.shutdown.start_clock(at_once=self._signals > 1)
             runtime.soon(runtime.stop, "it was told to stop")
 
     async def __aenter__(self) -> Self:
-        self._serving = asyncio.create_task(
-            self._serve(await self._start(owns_process=False), False), name="taskq-worker"
-        )
+        runtime = self._new_runtime(owns_process=False)
+        try:
+            await runtime.register()
+        except BaseException:
+            self._reset()
+            raise
+        self._serving = asyncio.create_task(runtime.serve(False), name="taskq-worker")
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -94,68 +91,41 @@ class Worker:
         try:
             await asyncio.shield(self._serving)
         except asyncio.CancelledError:
-            self._signalled()  # The host has lost patience, which counts as a second signal.
+            self._signals = 2  # The host has lost patience, which counts as a second signal.
+            self.stop()
             await self._serving
             raise
         finally:
-            self._signals = 0
+            self._reset()
+
+    async def _live(self, until_idle: bool, process: ExitStack) -> None:
+        """What goes on `process` lasts until the loop has closed, which waits for what jobs have left on it."""
+        runtime = self._new_runtime(owns_process=threading.current_thread() is threading.main_thread())
+        process.callback(self._reset)
+        with ExitStack() as serving:
+            if runtime.owns_process:
+                process.enter_context(signals.handled_by(self._signalled))
+                process.enter_context(runtime.shutdown.enforced(tap := signals.Tap()))
+                serving.callback(tap.detach)
+                serving.callback(runtime.shutdown.be_gone_within, runtime.settings.cleanup_grace_period + 1)
+            await runtime.register()
+            await runtime.serve(until_idle)
 
     def _signalled(self) -> None:
         self._signals += 1
         self.stop()
 
-    async def _live(self, until_idle: bool, owns_process: bool, after_the_loop: ExitStack) -> None:
-        runtime = await self._start(owns_process=owns_process)
-        after_the_loop.callback(runtime.watchdog.stop)  # Closing the loop waits for what jobs left on it.
-        await self._serve(runtime, until_idle)
-
-    async def _start(self, *, owns_process: bool) -> Runtime:
+    def _new_runtime(self, *, owns_process: bool) -> Runtime:
         if self._runtime:
             raise ConfigurationError("this worker is already running")
         runtime = self._runtime = Runtime(self._plan, owns_process=owns_process)
-        try:
-            await runtime.register()
-        except BaseException:
-            self._runtime = None
-            raise
-        if self._signals:
-            self.stop()
+        if self._is_told_to_stop:
             runtime.stopping = True
         return runtime
 
-    async def _serve(self, runtime: Runtime, until_idle: bool) -> None:
-        try:
-            await runtime.serve(until_idle)
-        finally:
-            self._runtime, self._signals, self._gone_at = None, 0, runtime.shutdown.gone_at
-
-
-@contextmanager
-def _signals_call(stop: Callable[[], None]) -> Iterator[None]:
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    _earlier_handlers.update({number: signal.signal(number, lambda *_: stop()) for number in numbers})
-    try:
-        yield
-    finally:
-        if numbers:
-            _restore_signals()
-
-
-def _restore_signals() -> None:
-    while _earlier_handlers:
-        number, handler = _earlier_handlers.popitem()
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def _after_fork() -> None:
-    """A process that a job forks must still die of SIGTERM, as `multiprocessing` expects."""
-    if _earlier_handlers:
-        signal.set_wakeup_fd(-1)
-        _restore_signals()
-
-
-_earlier_handlers: dict[signal.Signals, Any] = {}
-os.register_at_fork(after_in_child=_after_fork)
+    def _reset(self) -> None:
+        self._gone_at = self._runtime.shutdown.gone_at if self._runtime else math.inf
+        self._runtime, self._signals, self._is_told_to_stop = None, 0, False
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
@@ -16,6 +17,7 @@ from taskq_sa._db.link import Link, LoopLink
 from taskq_sa._log import log, logger
 from taskq_sa._policy.outcomes import Change, Outcome
 from taskq_sa.worker.run import Run
+from taskq_sa.worker.stores import StoreUnavailable
 from taskq_sa.worker.threads import report
 from taskq_sa.worker.waits import wait_for
 
@@ -48,6 +50,10 @@ class Writer:
     def has_work(self) -> bool:
         return bool(self._waiting or self._locked)
 
+    def link(self) -> LoopLink:
+        """For a small write: the second connection only if it is open anyway, and the first is busy."""
+        return self._spare if self._spare.link.is_open and self._runtime.link.is_busy else self._runtime.link
+
     def add(self, run: Run, outcome: Outcome) -> None:
         self._waiting.append((run, outcome))
         self._woken.set()
@@ -68,9 +74,8 @@ class Writer:
 
     async def _write_some(self) -> None:
         runtime, batch = self._runtime, self._next_batch()
-        link = runtime.link
-        if len(batch) >= _BUSY_BATCH or (self._spare.link.is_open and link.is_busy):
-            link = self._spare
+        link = self._spare if len(batch) >= _BUSY_BATCH else self.link()
+        if link is self._spare:
             await asyncio.sleep(0)  # The next claim goes first, and this write runs beside it.
         try:
             settled, locked = await link.call(self._write_or_split, batch)
@@ -86,6 +91,10 @@ class Writer:
         runtime.ledger.runs.difference_update([run for run, outcome in batch if outcome.kind != "abandoned"])
         if settled or logger.isEnabledFor(logging.DEBUG):
             _log_outcomes(batch, settled)
+        rules = runtime.config.viewer.rules
+        has_caps = rules.gated_actors or rules.gated_queues
+        gated = [run._claimed for run, _ in batch if has_caps or run._claimed.lock_key is not None]
+        runtime.waker.add(gate for job in gated for gate in rules.places_of(job.actor, job.queue, job.lock_key))
         runtime.written(list(settled.values()))
 
     def _next_batch(self) -> list[Finished]:
@@ -123,10 +132,21 @@ class Writer:
             (plain if outcome.kind == "succeeded" and outcome.claim_no == 1 and not run._stop else others).append(
                 outcome
             )
+        if others:
+            self._hold_buckets(link, batch)
         unsure = plain if plain and link.run(finish.succeed, t, me, plain) < len(plain) else []
         settled = link.transact(finish.settle, t, me, others, max_crashes) if others else {}
         unsure += [outcome for outcome in others if outcome not in settled]
         return settled, set(link.run(finish.still_owned, t, me, unsure) if unsure else ())
+
+    def _hold_buckets(self, link: Link, batch: list[Finished]) -> None:
+        rules, holds = self._runtime.config.viewer.rules, dict[str, float]()
+        for run, outcome in batch:
+            if outcome.kind == "throttled" and (gate := rules.rate_gate(run.actor, run.claimed.rate_key)):
+                holds[gate] = max(holds.get(gate, 0.0), outcome.delay)
+        for gate, seconds in holds.items():
+            with suppress(StoreUnavailable):  # It then gives no tokens anyway.
+                link.run(self._runtime.store.hold, gate, seconds)
 
 
 def _in_ascii(outcome: Outcome, reason: str) -> Outcome:

@@ -2,15 +2,19 @@
 
 import asyncio
 import ctypes
+import logging
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
-from taskq_sa import actor, current_job
+import sqlalchemy as sa
+
+from taskq_sa import RateLimit, actor, current_job
 
 
 def mark(name, word):
@@ -113,6 +117,25 @@ def holds_the_gil(name: str, seconds: int) -> None:
 
 
 @actor
+async def obstructs(name: str, how: str) -> None:
+    if how == "holds the log":
+        threading.Thread(
+            target=lambda: logging.getLogger().handlers[0].acquire() and time.sleep(600), daemon=True
+        ).start()
+    elif how == "holds its row":
+        tx = sa.create_engine(os.environ["TASKQ_DATABASE_URL"].replace("asyncpg", "psycopg")).connect()
+        current_job().complete(tx=tx)
+    mark(name, "start")
+    if how == "leaves a thread":
+        await asyncio.to_thread(time.sleep, 600)
+    elif how == "in C":
+        mutex = ctypes.create_string_buffer(64)
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)  # No signal interrupts this.
+    time.sleep(600)
+
+
+@actor
 def hoards(megabytes: int) -> None:
     globals()["hoard"] = b"x" * (megabytes << 20)
 
@@ -137,6 +160,12 @@ def in_a_process(name: str, how: str = "return") -> int:
     elif how == "stuck in C":
         mark(f"{name}-grandchild", subprocess.Popen(["sleep", "60"]).pid)
         hold_the_gil(60)
+    elif how == "forks":
+        if not (pid := os.fork()):
+            sys.exit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    elif how == "terminates":
+        return forks_and_terminates()
     elif how == "polite":
         try:
             polite(name)
@@ -148,3 +177,30 @@ def in_a_process(name: str, how: str = "return") -> int:
         job.client.enqueue(add.job(1, 2))
         return pid
     return os.getpid()
+
+
+def timed(name, seconds):
+    """Marks when its code ran, by the clock that all processes share."""
+    began = time.monotonic()
+    time.sleep(seconds)
+    mark(name, f"{began} {time.monotonic()} {current_job().id}")
+
+
+@actor(lock="{key}", queue="limited")
+def locked(key: str, seconds: float = 0.002) -> None:
+    timed(key, seconds)
+
+
+@actor(max_concurrent=3, queue="limited")
+def capped() -> None:
+    timed("capped", 0.01)
+
+
+@actor(queue="narrow")
+def in_narrow_queue() -> None:
+    timed("narrow", 0.01)
+
+
+@actor(rate_limit=RateLimit(20, burst=3, key="{key}"), queue="limited")
+def rated(key: str) -> None:
+    timed(key, 0)

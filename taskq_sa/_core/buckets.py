@@ -1,0 +1,60 @@
+"""Token buckets in PostgreSQL. Tokens are read and written only under their gate's lock."""
+
+import json
+from collections.abc import Collection, Mapping
+from functools import cache
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import insert
+
+from taskq_sa._core.sql import NOW, Select, array, const, json_rows, param, values
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.buckets import Bucket
+
+
+def read(conn: sa.Connection, t: Tables, gates: Collection[str]) -> dict[str, Bucket]:
+    stored = {row[0]: Bucket(*row[1:]) for row in conn.execute(_read(t), values(gates=list(gates)))}
+    return {gate: stored.get(gate, Bucket()) for gate in gates}
+
+
+def write(conn: sa.Connection, t: Tables, spent: Mapping[str, tuple[Bucket, float]]) -> None:
+    rows = [{"gate": gate, "tokens": b.tokens, "at": b.at, "full_at": full_at} for gate, (b, full_at) in spent.items()]
+    conn.execute(_write(t), values(buckets=json.dumps(rows)))
+
+
+def hold(conn: sa.Connection, t: Tables, gate: str, seconds: float) -> None:
+    """Give no token for that long. One gate a statement, so that it cannot deadlock with `write`."""
+    conn.execute(_hold(t), values(gate=gate, seconds=seconds))
+
+
+def clock(conn: sa.Connection) -> float:
+    return float(conn.execute(sa.select(func.extract("epoch", NOW))).scalar_one())
+
+
+def database_name(conn: sa.Connection) -> str:
+    return str(conn.scalar(sa.select(func.current_database().cast(sa.Text))))
+
+
+@cache
+def _read(t: Tables) -> Select:
+    bucket = t.buckets.c
+    columns = bucket.gate, bucket.tokens, bucket.at, bucket.held_until
+    return sa.select(*columns).where(bucket.gate == sa.any_(array("gates", sa.Text)))
+
+
+@cache
+def _write(t: Tables) -> sa.Insert:
+    given = json_rows("buckets", gate=sa.Text, tokens=sa.Double, at=sa.Double, full_at=sa.Double)
+    new = insert(t.buckets).from_select(given.c.keys(), sa.select(given))
+    changed = {name: new.excluded[name] for name in ("tokens", "at", "full_at")}
+    return new.on_conflict_do_update(index_elements=[t.buckets.c.gate], set_=changed)
+
+
+@cache
+def _hold(t: Tables) -> sa.Insert:
+    until = func.extract("epoch", NOW).cast(sa.Double) + param("seconds", sa.Double)
+    zero = const(0)
+    new = insert(t.buckets).values(gate=param("gate", sa.Text), tokens=zero, at=zero, full_at=zero, held_until=until)
+    later = func.greatest(t.buckets.c.held_until, new.excluded.held_until)
+    return new.on_conflict_do_update(index_elements=[t.buckets.c.gate], set_={"held_until": later})

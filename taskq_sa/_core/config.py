@@ -1,0 +1,168 @@
+"""What actors declare and operators set: caps, rates, pauses and moves."""
+
+import json
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB, insert
+
+from taskq_sa._core.sql import NOW, STAMP, Expression, Select, const, json_rows, values
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.options import DEFAULTS
+from taskq_sa._policy.rules import QueueRules, Rules, actor_rules
+from taskq_sa.models import WAITING, ActorConfig, QueueInfo
+
+_MOVE_BATCH = 1000
+
+
+def register(conn: sa.Connection, t: Tables, actors: Mapping[str, tuple[str, Mapping[str, Any]]]) -> None:
+    """Record each actor's module and declared settings. What an operator has set is left alone."""
+    # In order, so that workers that start together cannot deadlock.
+    rows = [{"actor": name, "module": actors[name][0], "declared": actors[name][1]} for name in sorted(actors)]
+    given = json_rows("actors", actor=sa.Text, module=sa.Text, declared=JSONB)
+    new, row = insert(t.actor_config).from_select(given.c.keys(), sa.select(given)), t.actor_config.c
+    changed = {"module": new.excluded.module, "declared": new.excluded.declared}
+    differs = row.module.is_distinct_from(new.excluded.module) | (row.declared != new.excluded.declared)
+    upsert = new.on_conflict_do_update(index_elements=[row.actor], set_=changed, where=differs)
+    conn.execute(upsert, values(actors=json.dumps(rows)))
+
+
+def version(conn: sa.Connection, t: Tables) -> object:
+    """Differs whenever a row has changed, also by hand."""
+    return tuple(conn.execute(_version(t)).one())
+
+
+def rules(conn: sa.Connection, t: Tables) -> Rules:
+    queue = t.queue_config.c
+    queues = conn.execute(sa.select(queue.queue, queue.max_concurrent, queue.paused_at.is_not(None))).all()
+    return Rules(
+        {row[0].actor: actor_rules(*row[1:]) for row in _actor_rows(conn, t)}, {q: QueueRules(*r) for q, *r in queues}
+    )
+
+
+def actors(conn: sa.Connection, t: Tables) -> list[ActorConfig]:
+    worker = t.workers.c
+    live = [
+        json.loads(text) for text in conn.scalars(sa.select(worker.actors.cast(sa.Text)).where(worker.expires_at > NOW))
+    ]
+    return [
+        ActorConfig(
+            actor=row.actor,
+            module=row.module,
+            **actor_rules(declared, overrides, paused)._asdict(),
+            overridden=tuple(sorted(overrides)),
+            live_workers=sum(row.actor in known for known in live),
+        )
+        for row, declared, overrides, paused in _actor_rows(conn, t)
+    ]
+
+
+def queues(conn: sa.Connection, t: Tables) -> list[QueueInfo]:
+    """Those that have unfinished jobs, settings, a registered actor or a live worker."""
+    job, worker, set_by_operator = t.jobs.c, t.workers.c, rules(conn, t)
+    statuses: tuple[str, ...] = (*WAITING, "running")
+    name = func.coalesce(job.queue, const(DEFAULTS["queue"]))
+    counts = sa.select(name, *(func.count().filter(job.status == status) for status in statuses))
+    depths = {row[0]: row[1:] for row in conn.execute(counts.where(job.status.in_(statuses)).group_by(name))}
+    served = [
+        queue for queues in conn.scalars(sa.select(worker.queues).where(worker.expires_at > NOW)) for queue in queues
+    ]
+    declared = filter(None, (actor.queue for actor in set_by_operator.actors.values()))
+    return [
+        QueueInfo(
+            queue=queue,
+            **set_by_operator.queues.get(queue, QueueRules())._asdict(),
+            **dict[str, Any](zip(statuses, depths.get(queue, [0] * len(statuses)), strict=True)),
+            live_workers=served.count(queue),
+        )
+        for queue in sorted({*depths, *served, *declared, *set_by_operator.queues})
+    ]
+
+
+def set_queue(conn: sa.Connection, t: Tables, queue: str, changes: Mapping[str, Any]) -> None:
+    """`changes` has `max_concurrent` or `paused`."""
+    row = t.queue_config.c
+    conn.execute(insert(t.queue_config).values(queue=queue).on_conflict_do_nothing())
+    columns = {"paused_at": _paused_at(row.paused_at, changes["paused"])} if "paused" in changes else changes
+    conn.execute(sa.update(t.queue_config).where(row.queue == queue).values(**columns))
+    conn.execute(
+        sa.delete(t.queue_config).where(row.queue == queue, func.num_nonnulls(row.paused_at, row.max_concurrent) == 0)
+    )
+
+
+def knows_actor(conn: sa.Connection, t: Tables, actor: str) -> bool:
+    """Whether a worker has registered it, or at least a job names it."""
+    registered = sa.exists().where(t.actor_config.c.actor == actor)
+    return bool(
+        conn.scalar(sa.select(registered)) or conn.scalar(sa.select(sa.exists().where(t.jobs.c.actor == actor)))
+    )
+
+
+def set_actor(
+    conn: sa.Connection,
+    t: Tables,
+    actor: str,
+    overrides: Mapping[str, Any],
+    reset: Collection[str],
+    paused: bool | None,
+) -> None:
+    row = t.actor_config.c
+    conn.execute(insert(t.actor_config).values(actor=actor).on_conflict_do_nothing())
+    kept = row.overrides.op("-")(sa.literal(list(reset), ARRAY(sa.Text)))
+    merged = kept.self_group().op("||")(sa.literal(json.dumps(overrides), sa.Text).cast(JSONB))
+    pause = {} if paused is None else {"paused_at": _paused_at(row.paused_at, paused)}
+    conn.execute(sa.update(t.actor_config).where(row.actor == actor).values(overrides=merged, **pause))
+
+
+def queues_of(conn: sa.Connection, t: Tables, actor: str) -> set[str]:
+    """The queue in the actor's code, and the one that it was moved to."""
+    row = t.actor_config.c
+    stored = sa.select(*(column.op("->>")(const("queue")) for column in (row.declared, row.overrides)))
+    return set(filter(None, conn.execute(stored.where(row.actor == actor)).first() or ()))
+
+
+def queue_is_used(conn: sa.Connection, t: Tables, queue: str) -> bool:
+    known = rules(conn, t)
+    served = sa.exists().where(sa.literal(queue, sa.Text) == sa.any_(t.workers.c.queues))
+    has_jobs = sa.exists().where(t.jobs.c.queue == queue, t.jobs.c.finished_at.is_(None))
+    is_set = queue in known.queues or any(actor.queue == queue for actor in known.actors.values())
+    return is_set or bool(conn.scalar(sa.select(served | has_jobs)))
+
+
+def move_jobs(
+    conn: sa.Connection, t: Tables, actor: str, sources: Collection[str], target: str, after: Expression
+) -> list[str]:
+    """Move a batch of the actor's waiting jobs, from any queue if no source is known."""
+    job = t.jobs.c
+    left_behind = job.queue != target, job.queue.in_(sources) if sources else sa.true()
+    theirs = sa.select(job.id).where(job.actor == actor, *left_behind, job.status.in_(WAITING), after)
+    ids = conn.scalars(theirs.order_by(job.id).limit(_MOVE_BATCH).with_for_update(key_share=True)).all()
+    # A blocked job becomes pending, as it may have been waiting for the old queue's cap.
+    is_due = job.status != "scheduled"
+    changes = {"status": sa.case((is_due, "pending"), else_=job.status), "ready_xid": sa.case((is_due, STAMP))}
+    conn.execute(sa.update(t.jobs).where(job.id.in_(ids)).values(queue=target, blocked_on=None, **changes))
+    return list(map(str, ids))
+
+
+def deregister(conn: sa.Connection, t: Tables, actor: str) -> None:
+    conn.execute(sa.delete(t.actor_config).where(t.actor_config.c.actor == actor))
+
+
+def _paused_at(column: Expression, paused: bool) -> Expression:
+    return func.coalesce(column, NOW) if paused else sa.null()
+
+
+def _actor_rows(conn: sa.Connection, t: Tables) -> list[tuple[Any, dict[str, Any], dict[str, Any], bool]]:
+    config = t.actor_config.c
+    stored = config.declared.cast(sa.Text).label("declared"), config.overrides.cast(sa.Text).label("overrides")
+    rows = conn.execute(sa.select(config.actor, config.module, config.paused_at, *stored).order_by(config.actor))
+    return [(row, json.loads(row.declared), json.loads(row.overrides), row.paused_at is not None) for row in rows]
+
+
+@cache
+def _version(t: Tables) -> Select:
+    writers = (table.c.xmin.cast(sa.Text).cast(sa.BigInteger) for table in (t.actor_config, t.queue_config))
+    return sa.select(*(sa.select(func.sum(writer)).scalar_subquery() for writer in writers))

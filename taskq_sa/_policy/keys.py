@@ -1,0 +1,41 @@
+"""Unique, lock and rate keys: templates on actors, and text on jobs."""
+
+import hashlib
+import re
+import string
+from collections.abc import Collection, Mapping
+
+from taskq_sa import _checks
+from taskq_sa.errors import InvalidArgument
+
+_LONGEST = 200  # An index entry has a size limit, so a longer key is stored as its start and its hash.
+
+
+def text(field: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InvalidArgument(f"{field} must be text that is not empty, not {_checks.shown(value)}")
+    if fault := _checks.text_fault(value):
+        raise InvalidArgument(f"{field} {fault}")
+    return str.__str__(value)
+
+
+def stored(key: str) -> str:
+    return key if len(key) <= _LONGEST else f"{key[:_LONGEST]}#{hashlib.sha256(key.encode()).hexdigest()}"
+
+
+def check_template(field: str, template: str, parameters: Collection[str]) -> None:
+    try:
+        used = [name for _, name, _, _ in string.Formatter().parse(template) if name is not None]
+    except ValueError as error:
+        raise InvalidArgument(f"{field} is not a valid template ({error}); write a brace as {{{{ or }}}}") from None
+    for name in used:
+        if re.split(r"[.\[]", name)[0] not in parameters:
+            raise InvalidArgument(f"{field} has {{{name}}}, which is none of the parameters ({', '.join(parameters)})")
+
+
+def render(field: str, template: str, arguments: Mapping[str, object]) -> str:
+    try:
+        key = template.format_map(arguments)
+    except Exception as error:
+        raise InvalidArgument(f"{field} cannot be filled in from these arguments: {error!r}") from None
+    return stored(text(field, key or "''"))

@@ -1,0 +1,117 @@
+"""Changing caps, rates, pauses and queues at run time, written once as blocking code."""
+
+import difflib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypedDict, TypeVar
+
+import sqlalchemy as sa
+
+from taskq_sa import _checks
+from taskq_sa._core import config, control, filters, hints, reads
+from taskq_sa._policy.options import checked
+from taskq_sa._policy.rules import settings_to_json
+from taskq_sa.client.database import Database
+from taskq_sa.client.hints import Hints
+from taskq_sa.errors import InvalidArgument
+from taskq_sa.models import WAITING, ActorConfig, QueueInfo, RateLimit
+
+T = TypeVar("T")
+
+_OVERRIDES = ("max_concurrent", "rate_limit", "queue")
+
+
+class ActorLimits(TypedDict, total=False):
+    max_concurrent: int | None
+    rate_limit: RateLimit | None
+
+
+class Limits:
+    def __init__(self, db: Database, hints: Hints) -> None:
+        self._db, self._tables, self._hints = db, db.tables, hints
+
+    def queues(self) -> list[QueueInfo]:
+        return self._db.run(lambda conn: config.queues(conn, self._tables))
+
+    def actors(self) -> list[ActorConfig]:
+        return self._db.run(lambda conn: config.actors(conn, self._tables))
+
+    def queue_is_used(self, queue: str) -> bool:
+        name = _checks.name("queue", queue)
+        return self._db.run(lambda conn: config.queue_is_used(conn, self._tables, name))
+
+    def pause_queue(self, queue: str, paused: bool) -> None:
+        name = _checks.name("queue", queue)
+        self._change(lambda conn: config.set_queue(conn, self._tables, name, {"paused": paused}))
+
+    def cap_queue(self, queue: str, max_concurrent: int | None) -> None:
+        name = _checks.name("queue", queue)
+        cap = checked({"max_concurrent": max_concurrent}, _OVERRIDES).get("max_concurrent")
+        self._change(lambda conn: config.set_queue(conn, self._tables, name, {"max_concurrent": cap}))
+
+    def pause_actor(self, actor: str, paused: bool) -> None:
+        self._set_actor(actor, paused=paused)
+
+    def override(self, actor: str, given: Mapping[str, Any]) -> None:
+        """None stands for no limit."""
+        if not given:
+            raise InvalidArgument("give max_concurrent or rate_limit")
+        limits = dict.fromkeys(given) | checked(given, ActorLimits.__optional_keys__)
+        if getattr(limits.get("rate_limit"), "key", None):
+            raise InvalidArgument("a rate limit's key is filled in by producers, so only the actor's code can set it")
+        self._set_actor(actor, overrides=settings_to_json(limits))
+
+    def reset(self, actor: str, names: Collection[str]) -> None:
+        for unknown in set(names).difference(_OVERRIDES):
+            raise InvalidArgument(f"{unknown!r} is not an override; use {', '.join(_OVERRIDES)}")
+        self._set_actor(actor, reset=names or _OVERRIDES)
+
+    def move(self, actor: str, queue: str) -> int:
+        """New jobs follow at once. Those that wait in the actor's former queues are moved in batches."""
+        t, name, target = self._tables, _checks.name("actor", actor), _checks.name("queue", queue)
+        sources = self._db.run(lambda conn: config.queues_of(conn, t, name))
+        self._set_actor(name, overrides={"queue": target})
+        moved, rest = 0, sa.true()
+        while ids := self._change(lambda conn: config.move_jobs(conn, t, name, sources, target, rest), target):  # noqa: B023
+            moved, rest = moved + len(ids), control.after(t, max(ids))  # type: ignore[assignment]
+        return moved
+
+    def deregister(self, actor: str, force: bool) -> None:
+        t, name = self._tables, _checks.name("actor", actor)
+
+        def deregister(conn: sa.Connection) -> None:
+            known = {each.actor: each for each in config.actors(conn, t)}
+            if name not in known:
+                raise _unknown(name, known)
+            unfinished = reads.count(conn, t, filters.conditions(t, {"actor": name, "status": (*WAITING, "running")}))
+            if not force and (unfinished or known[name].live_workers):
+                raise InvalidArgument(
+                    f"actor {name!r} is in use (unfinished jobs: {unfinished}, "
+                    f"live workers: {known[name].live_workers}); end those first, or force it"
+                )
+            config.deregister(conn, t, name)
+
+        self._change(deregister)
+
+    def _set_actor(
+        self, actor: str, overrides: Mapping[str, Any] = {}, reset: Collection[str] = (), paused: bool | None = None
+    ) -> None:
+        t, name = self._tables, _checks.name("actor", actor)
+
+        def set_actor(conn: sa.Connection) -> None:
+            if not config.knows_actor(conn, t, name):
+                raise _unknown(name, config.rules(conn, t).actors)
+            config.set_actor(conn, t, name, overrides, reset, paused)
+
+        self._change(set_actor)
+
+    def _change(self, operation: Callable[[sa.Connection], T], hint: str = hints.CONTROL) -> T:
+        result = self._db.run(operation, atomic=True)
+        self._hints.send([hint])
+        return result
+
+
+def _unknown(name: str, known: Collection[str]) -> InvalidArgument:
+    close = difflib.get_close_matches(name, known, n=1)
+    return InvalidArgument(
+        f"no worker has registered an actor {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+    )

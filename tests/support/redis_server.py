@@ -1,0 +1,37 @@
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.waiting import wait_until
+
+
+class RedisServer:
+    """A real Redis on a socket in its own folder."""
+
+    def __init__(self, folder):
+        program = shutil.which("redis-server") or shutil.which("valkey-server")
+        if not program:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+        path = str(folder / "redis.sock")
+        self.url = f"unix://{path}"
+        command = [program, "--port", "0", "--unixsocket", path, "--save", ""]
+        self._process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+        with socket.socket(socket.AF_UNIX) as probe:
+            wait_until(lambda: probe.connect_ex(path) == 0)
+
+    @contextmanager
+    def frozen(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
