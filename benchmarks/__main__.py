@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import buffers, chaos, drain, horizon, report, soak
+from benchmarks import buffers, chaos, drain, horizon, limits, report, soak
 from benchmarks.contenders import CONTENDERS, TASKQ
 from benchmarks.server import Server, open_server
 from taskq_sa._embedded import EmbeddedPostgres
@@ -77,6 +77,17 @@ def buffers_command(jobs: int, url: str | None, out: Path) -> None:
                 f"analyzed {analyzed}: {', '.join(pairs)}; {len(slices)} calls to catch up, at most {max(slices):,}"
             )
         report.save(out / "buffers.json", server, [TASKQ], results)
+
+
+@main.command("limits")
+@click.option("--runs", type=COUNT, default=5)
+@url_option
+@out_option
+def limits_command(runs: int, url: str | None, out: Path) -> None:
+    """Jobs with locks, jobs beside blocked ones, and a hot key under a pin."""
+    out.mkdir(parents=True, exist_ok=True)
+    with open_server(url) as server:
+        report.save(out / "limits.json", server, [TASKQ], limits.measure(server, runs))
 
 
 @main.command("chaos")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import threading
 from collections.abc import Iterator
@@ -24,6 +25,14 @@ class Process:
 
     def __init__(self, name: str, popen: subprocess.Popen[str]) -> None:
         self._name, self._popen = name, popen
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        self._popen.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._popen.send_signal(signal.SIGCONT)
 
     def receive(self) -> dict[str, Any]:
         assert self._popen.stdout

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import sqlalchemy as sa
@@ -29,7 +30,8 @@ class Probe:
     def claim(self, conn: sa.Connection, *args: Any) -> claim.Batch:
         began, claims = time.monotonic(), len(self._seconds) + len(self._buffers)
         if claims % _COUNT_EVERY == 1:
-            with session.transaction(conn):  # The server resets these counters only between transactions.
+            # The server resets these counters only between transactions.
+            with nullcontext() if conn.connection.driver_connection.is_in_transaction() else session.transaction(conn):
                 before = conn.execute(_BUFFERS).scalar_one()
                 result = self._claim(conn, *args)
                 samples, sample = self._buffers, float(conn.execute(_BUFFERS).scalar_one() - before)
