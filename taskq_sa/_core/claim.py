@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -75,11 +76,17 @@ def claim(conn: sa.Connection, t: Tables, who: Claimant, ranges: Sequence[Range]
     given |= values(gated_actors=gated.actors, gated_queues=gated.queues, all_gated=gated.all)
     rows, heads = run_scan(conn, _claim(t), who.actors, ranges, limit, given)
     claimed = [tuple.__new__(Claimed, row[:-3]) for row in rows if row[-3] is None]
-    claimed.sort(key=lambda job: (-job.priority, job.id))
+    put_in_order(claimed)
     if len(claimed) == len(rows):
         return Batch(claimed, heads, [])
     details = json.loads(f"[{','.join(row[-3] for row in rows if row[-3] is not None)}]")
     return Batch(claimed, heads, list(map(Candidate._make, details)))
+
+
+def put_in_order(jobs: list[Claimed]) -> None:
+    """By priority, then by id."""
+    jobs.sort()
+    jobs.sort(key=itemgetter(1), reverse=True)
 
 
 def started(t: Tables, update: sa.Update) -> sa.Update:

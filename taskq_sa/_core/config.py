@@ -9,13 +9,12 @@ import sqlalchemy as sa
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB, insert
 
-from taskq_sa._core.sql import NOW, STAMP, Expression, Select, const, json_rows, values
+from taskq_sa._core import control
+from taskq_sa._core.sql import NOW, STAMP, Expression, Select, among_ids, const, id_list, json_rows, values
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.options import DEFAULTS
-from taskq_sa._policy.rules import QueueRules, Rules, actor_rules
+from taskq_sa._policy.rules import ACTOR_CAP, KEYED_RATE, QUEUE_CAP, QueueRules, Rules, actor_rules
 from taskq_sa.models import WAITING, ActorConfig, QueueInfo
-
-_MOVE_BATCH = 1000
 
 
 def register(conn: sa.Connection, t: Tables, actors: Mapping[str, tuple[str, Mapping[str, Any]]]) -> None:
@@ -35,12 +34,15 @@ def version(conn: sa.Connection, t: Tables) -> object:
     return tuple(conn.execute(_version(t)).one())
 
 
-def rules(conn: sa.Connection, t: Tables) -> Rules:
+def rules(conn: sa.Connection, t: Tables, own: Mapping[str, Mapping[str, Any]] = {}) -> Rules:
+    """`own` stands in for what actors declare, where an operator has deregistered them."""
     queue = t.queue_config.c
     queues = conn.execute(sa.select(queue.queue, queue.max_concurrent, queue.paused_at.is_not(None))).all()
-    return Rules(
-        {row[0].actor: actor_rules(*row[1:]) for row in _actor_rows(conn, t)}, {q: QueueRules(*r) for q, *r in queues}
-    )
+    stored = {
+        row.actor: actor_rules(declared or own.get(row.actor, {}), overrides, paused)
+        for row, declared, overrides, paused in _actor_rows(conn, t)
+    }
+    return Rules(stored, {name: QueueRules(*rest) for name, *rest in queues})
 
 
 def actors(conn: sa.Connection, t: Tables) -> list[ActorConfig]:
@@ -117,11 +119,12 @@ def set_actor(
     conn.execute(sa.update(t.actor_config).where(row.actor == actor).values(overrides=merged, **pause))
 
 
-def queues_of(conn: sa.Connection, t: Tables, actor: str) -> set[str]:
+def queues_of(conn: sa.Connection, t: Tables, actor: str) -> tuple[str | None, str | None]:
     """The queue in the actor's code, and the one that it was moved to."""
     row = t.actor_config.c
     stored = sa.select(*(column.op("->>")(const("queue")) for column in (row.declared, row.overrides)))
-    return set(filter(None, conn.execute(stored.where(row.actor == actor)).first() or ()))
+    declared, moved_to = conn.execute(stored.where(row.actor == actor)).first() or (None, None)
+    return declared, moved_to
 
 
 def queue_is_used(conn: sa.Connection, t: Tables, queue: str) -> bool:
@@ -138,13 +141,26 @@ def move_jobs(
     """Move a batch of the actor's waiting jobs, from any queue if no source is known."""
     job = t.jobs.c
     left_behind = job.queue != target, job.queue.in_(sources) if sources else sa.true()
-    theirs = sa.select(job.id).where(job.actor == actor, *left_behind, job.status.in_(WAITING), after)
-    ids = conn.scalars(theirs.order_by(job.id).limit(_MOVE_BATCH).with_for_update(key_share=True)).all()
+    ids = [
+        row.id for row in control.lock_batch(conn, t, job.actor == actor, *left_behind, job.status.in_(WAITING), after)
+    ]
     # A blocked job becomes pending, as it may have been waiting for the old queue's cap.
     is_due = job.status != "scheduled"
     changes = {"status": sa.case((is_due, "pending"), else_=job.status), "ready_xid": sa.case((is_due, STAMP))}
-    conn.execute(sa.update(t.jobs).where(job.id.in_(ids)).values(queue=target, blocked_on=None, **changes))
-    return list(map(str, ids))
+    moved = sa.update(t.jobs).where(among_ids(job.id)).values(queue=target, blocked_on=None, **changes)
+    conn.execute(moved, values(ids=id_list(ids)))
+    return ids
+
+
+def set_aside(conn: sa.Connection, t: Tables, actor: str, after: Expression) -> list[str]:
+    """Take a batch of a paused actor's jobs out of the lines that it shares, where every look would pass over them."""
+    job = t.jobs.c
+    shared = func.starts_with(job.blocked_on, QUEUE_CAP) | func.starts_with(job.blocked_on, KEYED_RATE)
+    ids = [row.id for row in control.lock_batch(conn, t, job.actor == actor, job.status == "blocked", shared, after)]
+    conn.execute(
+        sa.update(t.jobs).where(among_ids(job.id)).values(blocked_on=ACTOR_CAP + actor), values(ids=id_list(ids))
+    )
+    return ids
 
 
 def deregister(conn: sa.Connection, t: Tables, actor: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 from uuid import UUID
 
@@ -10,7 +11,7 @@ from sqlalchemy import func
 
 from taskq_sa._core import events, session, transitions
 from taskq_sa._core.enqueue import waiting_until
-from taskq_sa._core.sql import NOW, Expression, Row, among_ids, id_list, values
+from taskq_sa._core.sql import NOW, Expression, Row, among_ids, id_list, unlocked, values
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.outcomes import CANCEL_ASKED, Change
 from taskq_sa.models import WAITING
@@ -26,7 +27,9 @@ class Changed(NamedTuple):
 def cancel(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> Changed:
     """Cancel a batch of the matching jobs: waiting ones at once, running ones by asking."""
     job = t.jobs.c
-    rows = _lock(conn, t, *conditions, job.status.in_(WAITING) | ((job.status == "running") & (job.cancel_phase == 0)))
+    rows = lock_batch(
+        conn, t, *conditions, job.status.in_(WAITING) | ((job.status == "running") & (job.cancel_phase == 0))
+    )
     waiting = [row for row in rows if row.status != "running"]
     transitions.apply(conn, t, [(row, Change("cancelled", transitions.standing(row).tally)) for row in waiting])
     if running := [row.id for row in rows if row.status == "running"]:
@@ -40,7 +43,9 @@ def retry(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> C
     job = t.jobs.c
     # An abandoned job keeps its lease for as long as its code runs.
     has_stopped = (job.status == "abandoned") & func.coalesce(job.lock_expires_at <= NOW, True)
-    rows = _lock(conn, t, *conditions, job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped)
+    rows = lock_batch(
+        conn, t, *conditions, job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped
+    )
     again = (
         sa.update(t.jobs)
         .where(among_ids(job.id))
@@ -78,10 +83,17 @@ def up_to_newest(conn: sa.Connection, t: Tables) -> Expression:
     return sa.false() if newest is None else t.jobs.c.id <= newest
 
 
-def _lock(conn: sa.Connection, t: Tables, *conditions: Expression) -> Sequence[Row]:
-    # In the order of their ids, so that two bulk changes cannot deadlock.
-    rows = transitions.state(t, *conditions).order_by(t.jobs.c.id).limit(BATCH)
-    return conn.execute(rows.with_for_update(key_share=True)).all()
+def lock_batch(conn: sa.Connection, t: Tables, *conditions: Expression) -> Sequence[Row]:
+    """The first of the matching jobs. It waits only while it holds none, so it cannot deadlock with an enqueue."""
+    job = t.jobs.c
+    while ids := list(conn.scalars(sa.select(job.id.cast(sa.Text)).where(*conditions).order_by(job.id).limit(BATCH))):
+        rows = transitions.state(t, among_ids(job.id), *conditions)
+        if first := conn.execute(rows.with_for_update(key_share=True), values(ids=id_list(ids[:1]))).first():
+            locked = (
+                {row.id: row for row in conn.execute(unlocked(rows), values(ids=id_list(ids[1:])))} if ids[1:] else {}
+            )
+            return [first, *(locked[job_id] for job_id in takewhile(locked.__contains__, ids[1:]))]
+    return []
 
 
 def _recorded(conn: sa.Connection, t: Tables, kind: str, rows: Sequence[Row]) -> int:

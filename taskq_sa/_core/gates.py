@@ -90,10 +90,10 @@ def lines(
         rows = (
             conn.execute(_lines(t, of_locks, awaited), given | values(gates=json.dumps(asked))).all() if asked else ()
         )
-        for gate, depth, now, holders, rank, due, job_id, actor, lock_limit, is_blocked in rows:
+        for gate, depth, now, holders, rank, due, job_id, *details in rows:
             line = found.get(gate) or found.setdefault(gate, Line(now, holders))
             if job_id is not None:
-                line.waiters.append(Waiter((rank, due, job_id), actor, lock_limit, is_blocked))
+                line.waiters.append(Waiter((rank, due, job_id), *details))
                 if len(line.waiters) == depth:
                     line.unread_after = rank, due, job_id
     return found
@@ -164,7 +164,7 @@ def _lines(t: Tables, of_locks: bool, awaited: bool) -> Select:
     held = sa.select(count.label("holders")).offset(const(0)).lateral("held")
     place = rank.label("rank"), microseconds(job.scheduled_at).label("due"), job.id.cast(sa.Text).label("id")
     line = (
-        sa.select(*place, job.actor, job.lock_limit, (job.status == const("blocked")).label("is_blocked"))
+        sa.select(*place, job.actor, job.lock_key, job.lock_limit, (job.status == const("blocked")).label("is_blocked"))
         .where(in_line, *_can_run(t))
         .order_by(*order)
         .limit(depth)

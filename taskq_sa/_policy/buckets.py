@@ -18,7 +18,8 @@ class Bucket(NamedTuple):
     held_until: float = 0.0
 
     def refilled(self, rate: RateLimit, now: float) -> "Bucket":
-        tokens, at = self.tokens, min(self.at, now)  # The clock may have been set back.
+        at = min(self.at, now)  # The clock may have been set back.
+        tokens = max(self.tokens, -LOOKAHEAD * _per_second(rate))  # A deeper debt was run up at a faster rate.
         if self.held_until > at:
             # After a hold, jobs resume one at a time. Tokens that were taken ahead of its end stay taken.
             tokens, at = min(tokens, 1.0) if self.at >= self.held_until else 1.0, self.held_until

@@ -46,6 +46,7 @@ class Candidate(NamedTuple):
 class Waiter(NamedTuple):
     place: Place
     actor: str
+    lock_key: str | None
     lock_limit: int | None
     is_blocked: bool
 
@@ -95,7 +96,7 @@ def admit(jobs: Iterable[tuple[Candidate, list[str]]], lines: Mapping[str, Line]
         for gate in gates:
             line = lines.get(gate)
             wait = _wait(gate, line, line.ahead_of(job.place(gate)), job, rules) if line else math.inf
-            if wait > LOOKAHEAD:
+            if wait > LOOKAHEAD or (gate != gates[0] and line and _would_overtake(job, gate, line)):
                 shut = gate
                 break
         if shut is None and len(verdict.starts) >= free:
@@ -137,6 +138,14 @@ def _wait(gate: str, line: Line, ahead: float, job: Candidate | Waiter, rules: R
     if line.bucket is None or ahead == math.inf:
         return math.inf
     return line.bucket.refilled(rate, line.now).wait(rate, line.now, int(ahead))
+
+
+def _would_overtake(job: Candidate, gate: str, line: Line) -> bool:
+    """A job that is blocked at a cap or a rate has left its lock's line, yet must start before later ones."""
+    if job.lock_key is None:
+        return False
+    ahead = line.waiters[: bisect_left(line.waiters, job.place(gate), key=_place)]
+    return any(waiter.is_blocked and waiter.lock_key == job.lock_key for waiter in ahead)
 
 
 def _pass(job: Candidate, gates: Collection[str], lines: Mapping[str, Line], rules: Rules, verdict: Verdict) -> None:

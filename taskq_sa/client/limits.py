@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from taskq_sa import _checks
 from taskq_sa._core import config, control, filters, hints, reads
+from taskq_sa._core.sql import Expression
 from taskq_sa._policy.options import checked
 from taskq_sa._policy.rules import settings_to_json
 from taskq_sa.client.database import Database
@@ -50,6 +51,8 @@ class Limits:
 
     def pause_actor(self, actor: str, paused: bool) -> None:
         self._set_actor(actor, paused=paused)
+        if paused:
+            self._in_batches(lambda conn, rest: config.set_aside(conn, self._tables, actor.strip(), rest))
 
     def override(self, actor: str, given: Mapping[str, Any]) -> None:
         """None stands for no limit."""
@@ -63,17 +66,18 @@ class Limits:
     def reset(self, actor: str, names: Collection[str]) -> None:
         for unknown in set(names).difference(_OVERRIDES):
             raise InvalidArgument(f"{unknown!r} is not an override; use {', '.join(_OVERRIDES)}")
-        self._set_actor(actor, reset=names or _OVERRIDES)
+        t, name = self._tables, _checks.name("actor", actor)
+        home, moved_to = self._db.run(lambda conn: config.queues_of(conn, t, name))
+        self._set_actor(name, reset=names or _OVERRIDES)
+        if home and moved_to and "queue" in (names or _OVERRIDES):
+            self._in_batches(lambda conn, rest: config.move_jobs(conn, t, name, [moved_to], home, rest))
 
     def move(self, actor: str, queue: str) -> int:
         """New jobs follow at once. Those that wait in the actor's former queues are moved in batches."""
         t, name, target = self._tables, _checks.name("actor", actor), _checks.name("queue", queue)
-        sources = self._db.run(lambda conn: config.queues_of(conn, t, name))
+        sources = set(filter(None, self._db.run(lambda conn: config.queues_of(conn, t, name))))
         self._set_actor(name, overrides={"queue": target})
-        moved, rest = 0, sa.true()
-        while ids := self._change(lambda conn: config.move_jobs(conn, t, name, sources, target, rest), target):  # noqa: B023
-            moved, rest = moved + len(ids), control.after(t, max(ids))  # type: ignore[assignment]
-        return moved
+        return self._in_batches(lambda conn, rest: config.move_jobs(conn, t, name, sources, target, rest))
 
     def deregister(self, actor: str, force: bool) -> None:
         t, name = self._tables, _checks.name("actor", actor)
@@ -103,6 +107,13 @@ class Limits:
             config.set_actor(conn, t, name, overrides, reset, paused)
 
         self._change(set_actor)
+
+    def _in_batches(self, change: Callable[[sa.Connection, Expression], list[str]]) -> int:
+        changed = 0
+        rest: Expression = sa.true()
+        while ids := self._change(lambda conn: change(conn, rest), hints.ALL_QUEUES):  # noqa: B023
+            changed, rest = changed + len(ids), control.after(self._tables, max(ids))
+        return changed
 
     def _change(self, operation: Callable[[sa.Connection], T], hint: str = hints.CONTROL) -> T:
         result = self._db.run(operation, atomic=True)

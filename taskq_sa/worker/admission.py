@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from taskq_sa._core import gates
-from taskq_sa._core.claim import Claimant, Claimed
+from taskq_sa._core.claim import Claimant, Claimed, put_in_order
 from taskq_sa._core.tables import Tables
 from taskq_sa._db.link import Link
 from taskq_sa._policy import gates as policy
@@ -16,6 +16,8 @@ from taskq_sa.worker.feed import Feed
 from taskq_sa.worker.stores import PostgresStore, StoreUnavailable
 
 _EXPECT_GATES_FOR = 2.0
+_FEW = 16  # With more plain jobs than this for each gated one, gates are passed only after a rest.
+_REST_PER_SECOND_SPENT, _LONGEST_REST = 4, 0.04
 
 
 class Taken(NamedTuple):
@@ -27,16 +29,23 @@ class Taken(NamedTuple):
 class Admission:
     def __init__(self, t: Tables, who: Claimant, feed: Feed, store: PostgresStore) -> None:
         self._tables, self._who, self._feed, self._store = t, who, feed, store
-        self._gates_expected_until = 0.0
+        self._gates_expected_until = self._gates_rest_until = 0.0
         self._reach = 0  # While most jobs are being parked, a claim looks at this many, and not only at its slots.
 
     def take(self, link: Link, free: int) -> Taken:
         """A worker that meets no limits claims in one statement, with no transaction around it."""
-        if time.monotonic() < self._gates_expected_until:
+        began = time.monotonic()
+        if self._gates_rest_until <= began < self._gates_expected_until:
             taken = link.transact(self._take_through_gates, free)
+            now, gated = time.monotonic(), len(self._feed.gated)
+            if len(taken.claimed) > _FEW * gated:
+                # A hot key would otherwise put a transaction around every claim of a busy worker.
+                self._gates_rest_until = now + min(_REST_PER_SECOND_SPENT * (now - began), _LONGEST_REST)
         else:
             taken = Taken(link.run(self._feed.take, free), {}, set())
             self._feed.more |= bool(self._feed.gated)
+            if len(taken.claimed) <= _FEW * len(self._feed.gated):
+                self._gates_rest_until = 0.0
         if self._feed.gated:
             self._gates_expected_until = time.monotonic() + _EXPECT_GATES_FOR
         return taken
@@ -65,7 +74,7 @@ class Admission:
         counted = {job.id: bool(rules.caps_of(job.actor, job.queue)) for job in feed.gated if job.id in verdict.starts}
         if counted:
             claimed += gates.start(conn, t, self._who, counted)
-            claimed.sort(key=lambda job: (-job.priority, job.id))
+            put_in_order(claimed)
         self._reach = min(4 * reach, DEEPEST) if 2 * len(verdict.parked) > reach else 0
         feed.more |= len(claimed) < free and len(counted) < len(jobs)
         return Taken(claimed, {job: read_at + wait for job, wait in verdict.starts.items() if wait}, verdict.to_wake)

@@ -37,6 +37,7 @@ class Claimer:
         self.room = asyncio.Event()  # Set when a slot frees or outcomes are written.
 
     def wake(self) -> None:
+        self._feed.hinted()
         self._hinted.set()
 
     async def run(self, until_idle: bool) -> None:
@@ -69,6 +70,8 @@ class Claimer:
                     self.wake()
                 if taken == free or self._feed.more:
                     delay, seemed_idle = _FIRST_POLL, False
+                    if 0 < taken < free:
+                        await asyncio.sleep(0)  # Brief jobs end first, so that one claim fills all their slots.
                     continue
                 if until_idle and not (taken or was_busy or self._hinted.is_set() or await self._work_is_coming()):
                     # A sweep may have run between the claim and that look, so claim once more.

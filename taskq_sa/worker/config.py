@@ -20,6 +20,7 @@ class Config:
         self._tables, self._actors, self._given_queues = t, actors, queues
         self._declared = {name: settings_to_json(actor._options) for name, actor in actors.items()}
         self._version: object = None
+        self._homes: set[str] = set()
         self._adopt(Rules())
 
     def register(self, conn: sa.Connection) -> None:
@@ -32,7 +33,7 @@ class Config:
         """Whether anything changed."""
         version, before = config.version(conn, self._tables), self.viewer
         if version != self._version:
-            self._adopt(config.rules(conn, self._tables))
+            self._adopt(config.rules(conn, self._tables, self._declared))
             if self._version is not None and self.viewer is not before:
                 log(logging.INFO, "config.changed", queues=",".join(self.viewer.queues), actors=len(self.viewer.actors))
             self._version = version
@@ -46,7 +47,8 @@ class Config:
             return
         # With no queues given it follows an actor that was moved, and still serves the jobs that were left behind.
         homes = {queue for name, actor in self._actors.items() for queue in (actor.queue, rules.actors[name].queue)}
-        self.queues = list(self._given_queues) or sorted(filter(None, homes))
+        self._homes |= set(filter(None, homes))  # A job that was running in a former one may come back to it.
+        self.queues = list(self._given_queues) or sorted(self._homes)
         self.viewer: Viewer = Viewer(
             [name for name in self._actors if name not in rules.paused_actors],
             [name for name in self.queues if name not in rules.paused_queues],

@@ -20,7 +20,7 @@ from taskq_sa.actors import AnyActor
 from taskq_sa.worker.config import Config
 
 # While batches come back full, a job that is newer than this waits for the next snapshot.
-SNAPSHOT_LIFE = 0.025
+SNAPSHOT_LIFE, SNAPSHOT_LIFE_AFTER_HINT = 0.1, 0.025
 _BATCH = 1000
 
 
@@ -34,7 +34,7 @@ class Feed:
         self.gated: list[Candidate] = []  # What the last call picked and left pending, because it has gates to pass.
         self._timeline = Timeline()
         self._history: History[int] = History()
-        self._snapshot_good_until = 0.0
+        self._snapshot_at = self._snapshot_good_until = 0.0
         self._intake_waits = False
         self.more = False  # Whether to call again at once, though the batch was not full.
         self.routed_to: set[str] = set()  # Queues that the intake has put jobs in.
@@ -42,6 +42,9 @@ class Feed:
     def hurry(self) -> None:
         """Take a new snapshot on the next call."""
         self._snapshot_good_until = 0.0
+
+    def hinted(self) -> None:
+        self._snapshot_good_until = min(self._snapshot_good_until, self._snapshot_at + SNAPSHOT_LIFE_AFTER_HINT)
 
     def rewind(self) -> None:
         """Start over. After a failure this is always safe, and it slices a walk that had grown too long."""
@@ -66,7 +69,8 @@ class Feed:
             claimed, heads, self.gated = claim.claim(conn, self._tables, self._who, ranges, limit, gated)
             self._intake_waits = any(head.key is not None for head in heads if head.range.lane == INTAKE)
             self._cursor.advance(head._replace(taken=True) if head.range.lane == INTAKE else head for head in heads)
-        self.more = self.more or (self._intake_waits and not intake_is_stuck)
+        if self._intake_waits and not intake_is_stuck:
+            self.more, self.gated = True, []  # A job in the intake may be ahead of these in the line for a lock.
         if len(claimed) + len(self.gated) < limit:
             self.hurry()
         return claimed
@@ -82,7 +86,7 @@ class Feed:
     def _follow_snapshot(self, conn: sa.Connection) -> None:
         began = time.monotonic()
         snapshot = snapshots.read(conn, self._tables)
-        self._snapshot_good_until = began + SNAPSHOT_LIFE
+        self._snapshot_at, self._snapshot_good_until = began, began + SNAPSHOT_LIFE
         ended = self._timeline.advance(snapshot)
         if ended is None:
             self._cursor.clear()

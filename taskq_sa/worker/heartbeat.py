@@ -52,6 +52,7 @@ class Heartbeat(Repeater):
         config_changed = self.link.run(runtime.config.refresh)
         if config_changed:
             runtime.soon(runtime.claimer.wake)
+            runtime.soon(runtime.waker.rules_changed)
         is_due = config_changed or began >= self._renew_at
         if is_due:
             self._renew_at = began + self._interval

@@ -45,6 +45,14 @@ class Waker:
         if self._gates:
             self._woken.set()
 
+    def rules_changed(self) -> None:
+        """A limit may have been raised, or a pause lifted."""
+        viewer = self._runtime.config.viewer
+        self.add(kind + name for name in viewer.actors for kind in (ACTOR_CAP, ACTOR_RATE))
+        self.add(QUEUE_CAP + name for name in viewer.queues)
+        self._sweep_at = 0.0  # For locks, and rates with keys.
+        self._runtime.maintenance.wake()
+
     async def run(self) -> None:
         try:
             while await self._woken.wait():
