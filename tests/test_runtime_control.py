@@ -6,7 +6,7 @@ import threading
 import pytest
 from click.testing import CliRunner
 
-from taskq_sa import Call, InvalidArgument, RateLimit, actor
+from taskq_sa import Call, InvalidArgument, RateLimit, Snooze, actor
 from taskq_sa.cli import main
 from tests.support.jobs import add, noop
 from tests.support.waiting import wait_until
@@ -66,6 +66,73 @@ def test_a_faster_rate_applies_to_the_jobs_that_wait(one_rig):
     assert wait_until(lambda: one_rig.client.count(status="succeeded") == 5)
 
 
+@pytest.fixture
+def no_timely_sweep(monkeypatch):
+    """Settings under which only a change can bring on a second sweep of the gates while the test runs."""
+    monkeypatch.setattr("taskq_sa.worker.waker._REST_PER_SECOND_SWEPT", 1_000_000)
+    return {"sweep_interval": 10}
+
+
+@pytest.mark.parametrize("limit", ["actor cap", "queue cap", "rate", "keyed rate"])
+def test_raising_a_limit_wakes_blocked_jobs_without_a_sweep(one_rig, no_timely_sweep, limit):
+    client, finish, faster = one_rig.client, threading.Event(), {"rate_limit": RateLimit(100)}
+    declared, override = {
+        "actor cap": ({"max_concurrent": 1}, {"max_concurrent": 3}),
+        "queue cap": ({}, None),
+        "rate": ({"rate_limit": RateLimit(1, "1h")}, faster),
+        "keyed rate": ({"rate_limit": RateLimit(1, "1h", key="k")}, faster),
+    }[limit]
+    waits = actor(name="waits", **declared)(lambda: finish.wait(60))
+    client.set_queue_max_concurrent("default", None if override else 1)
+    one_rig.start_worker(waits, **no_timely_sweep)
+    one_rig.cleanup.callback(finish.set)
+    client.enqueue_many([waits.job()] * 3)
+    wait_until(lambda: client.count(status="blocked") == 2)
+    if override:
+        client.set_actor_config("waits", **override)
+    else:
+        client.set_queue_max_concurrent("default", 3)
+    assert wait_until(lambda: client.count(status="running") == 3, timeout=5)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("queue", "default"), ("actor", "waits")])
+@pytest.mark.parametrize("limit", [{"lock": "k"}, {"max_concurrent": 1}], ids=["lock", "cap"])
+def test_a_resume_wakes_blocked_jobs_without_a_sweep(one_rig, changed, no_timely_sweep, kind, name, limit):
+    client, finish = one_rig.client, threading.Event()
+    waits = actor(name="waits", **limit)(lambda: finish.wait(60))
+    one_rig.start_worker(waits, **no_timely_sweep)
+    one_rig.cleanup.callback(finish.set)
+    holder, waiter = client.enqueue_many([waits.job()] * 2)
+    one_rig.wait_for(waiter, "blocked")
+    changed(getattr(client, f"pause_{kind}"), name)
+    finish.set()
+    one_rig.wait_for(holder, "succeeded")
+    assert waiter.get().status == "blocked"
+    getattr(client, f"resume_{kind}")(name)
+    assert waiter.result(timeout=5)
+
+
+@pytest.mark.parametrize("gate", ["queue:default", "rate:k"])
+def test_a_paused_actors_jobs_leave_a_shared_line_until_the_resume(one_rig, changed, gate):
+    client, finish = one_rig.client, threading.Event()
+    limits = {"rate_limit": RateLimit(1, "1h", key="k")} if gate == "rate:k" else {}
+    paused, live = (actor(name=name, **limits)(lambda: finish.wait(60)) for name in ("paused", "live"))
+    client.set_queue_max_concurrent("default", None if limits else 1)
+    one_rig.start_worker(paused, live)
+    one_rig.cleanup.callback(finish.set)
+    _, *held, behind = client.enqueue_many([live.job(), paused.job(), paused.job(), live.job()])
+    wait_until(lambda: client.count(status="blocked") == 3)
+    changed(client.pause_actor, "paused")
+    assert [handle.get().blocked_on for handle in (*held, behind)] == ["actor:paused", "actor:paused", gate]
+
+    for name in ("paused", "live") if limits else ():
+        client.set_actor_config(name, rate_limit=RateLimit(100))
+    finish.set()
+    assert behind.result(timeout=20) and [handle.get().attempt for handle in held] == [0, 0]
+    client.resume_actor("paused")
+    assert [handle.result(timeout=20) for handle in held] == [True, True]
+
+
 def test_an_override_survives_a_deploy_until_it_is_reset(one_rig):
     def deploy(cap, rate):
         one_rig.drain(actor(name="sync", max_concurrent=cap, rate_limit=rate)(lambda host: None))
@@ -95,6 +162,57 @@ def test_a_running_worker_follows_a_move(one_rig):
     one_rig.start_worker(noop)
     one_rig.client.move_actor("noop", "slow")
     assert one_rig.wait_for(one_rig.client.enqueue(noop.job()), "succeeded").queue == "slow"
+
+
+def test_a_reset_moves_the_waiting_jobs_back(one_rig):
+    client = one_rig.client
+    one_rig.drain(noop)
+    client.move_actor("noop", "slow")
+    handles = [client.enqueue(noop.job(), **options) for options in ({}, {"delay": 3600}, {"queue": "own"})]
+    client.reset_actor_config("noop", "max_concurrent")
+    assert [handle.get().queue for handle in handles] == ["slow", "slow", "own"]
+    client.reset_actor_config("noop")
+    one_rig.drain(noop)
+    assert [(job.queue, job.status) for job in (handle.get() for handle in handles)] == [
+        ("default", "succeeded"),
+        ("default", "scheduled"),
+        ("own", "pending"),
+    ]
+
+
+def test_a_job_that_ran_through_a_reset_is_still_served_in_its_former_queue(one_rig, changed):
+    finish = threading.Event()
+
+    @actor
+    def comes_back():
+        if not finish.is_set():
+            finish.wait(60)
+            raise Snooze(0)
+
+    one_rig.start_worker(comes_back)
+    one_rig.cleanup.callback(finish.set)
+    changed(one_rig.client.move_actor, "comes_back", "slow")
+    handle = one_rig.client.enqueue(comes_back.job())
+    one_rig.wait_for(handle, "running")
+    changed(one_rig.client.reset_actor_config, "comes_back")
+    finish.set()
+    assert one_rig.wait_for(handle, "succeeded").queue == "slow"
+
+
+@pytest.mark.parametrize("paused_afterwards", [False, True])
+def test_a_worker_keeps_the_limits_in_its_code_after_a_forced_deregister(one_rig, changed, paused_afterwards):
+    client, finish = one_rig.client, threading.Event()
+    single = actor(name="single", max_concurrent=1)(lambda: finish.wait(60))
+    one_rig.start_worker(single)
+    one_rig.cleanup.callback(finish.set)
+    one_rig.wait_for(client.enqueue(single.job()), "running")
+    changed(client.set_actor_config, "single", max_concurrent=5)
+    changed(client.deregister_actor, "single", force=True)
+    if paused_afterwards:  # Which gives it a row again, with nothing declared.
+        changed(client.pause_actor, "single")
+        changed(client.resume_actor, "single")
+    second = client.enqueue(single.job())
+    assert wait_until(lambda: (status := second.get().status) != "pending" and status) == "blocked"
 
 
 def test_an_actor_in_use_is_not_deregistered(rig):

@@ -1,7 +1,8 @@
 """Cancelling and retrying jobs from outside. Each runs in the caller's transaction, and waits for locked rows."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 from uuid import UUID
@@ -17,6 +18,7 @@ from taskq_sa._policy.outcomes import CANCEL_ASKED, Change
 from taskq_sa.models import WAITING
 
 BATCH = 1000
+_LOCK_TIMED_OUT = "55P03"
 
 
 class Changed(NamedTuple):
@@ -39,35 +41,30 @@ def cancel(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> 
 
 
 def retry(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> Changed:
-    """Make a batch of the matching jobs pending now, each with at least one attempt left."""
+    """Make a batch of the matching jobs pending now, each with at least one attempt left.
+
+    Taking a unique key back waits for whoever is inserting a twin, and they may want our keys and rows next. So only
+    the first job may wait for its key, before any other is locked. A later one that would have to ends the batch.
+    """
     job = t.jobs.c
     # An abandoned job keeps its lease for as long as its code runs.
     has_stopped = (job.status == "abandoned") & func.coalesce(job.lock_expires_at <= NOW, True)
-    rows = lock_batch(
-        conn, t, *conditions, job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped
-    )
-    again = (
-        sa.update(t.jobs)
-        .where(among_ids(job.id))
-        .values(
-            **waiting_until(NOW),
-            **dict.fromkeys(("finished_at", "locked_by_worker", "lock_expires_at", "parting_outcome"), sa.null()),
-            max_attempts=sa.case((job.max_attempts <= job.failures, job.failures + 1), else_=job.max_attempts),
-            # One that had used up its crashes still runs alone.
-            crashes=func.least(job.crashes, 2),
-            deadline_at=sa.case((job.deadline_at > NOW, job.deadline_at)),
-            cancel_phase=0,
-        )
-    )
-    retried = [row for row in rows if row.unique_key is None]
-    if retried:
-        conn.execute(again, values(ids=id_list(row.id for row in retried)))
-    # One whose unique key another job holds by now is left as it is. Only the index can say so without a race.
-    for row in (row for row in rows if row.unique_key is not None):
-        with suppress(sa.exc.IntegrityError), session.savepoint(conn):
-            conn.execute(again, values(ids=id_list([row.id])))
-            retried.append(row)
-    return Changed(_recorded(conn, t, "retried", retried), rows[-1].id if rows else None)
+    conditions = *conditions, job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped
+    if (first := _lock_first(conn, t, conditions)) is None:
+        return Changed(0, None)
+    retried = [first] if _retry_one(conn, t, first) else []
+    last, plain = first, []
+    if rest := _lock_following(conn, t, conditions, first):
+        with _without_waiting(conn):
+            for row in rest:
+                if row.unique_key is None:
+                    plain.append(row)
+                elif _retry_one(conn, t, row):
+                    retried.append(row)
+                last = row
+    if plain:
+        conn.execute(_again(t), values(ids=id_list(row.id for row in plain)))
+    return Changed(_recorded(conn, t, "retried", retried + plain), last.id)
 
 
 def by_id(t: Tables, job_id: UUID) -> Expression:
@@ -85,15 +82,69 @@ def up_to_newest(conn: sa.Connection, t: Tables) -> Expression:
 
 def lock_batch(conn: sa.Connection, t: Tables, *conditions: Expression) -> Sequence[Row]:
     """The first of the matching jobs. It waits only while it holds none, so it cannot deadlock with an enqueue."""
+    first = _lock_first(conn, t, conditions)
+    return [] if first is None else [first, *_lock_following(conn, t, conditions, first)]
+
+
+def _lock_first(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> Row | None:
+    locking = transitions.state(t, among_ids(t.jobs.c.id), *conditions).with_for_update(key_share=True)
+    while ids := _first_ids(conn, t, conditions, 1):
+        if first := conn.execute(locking, values(ids=id_list(ids))).first():
+            return first
+    return None
+
+
+def _lock_following(conn: sa.Connection, t: Tables, conditions: Sequence[Expression], first: Row) -> list[Row]:
+    """The rest of a batch, up to a job that somebody else has locked."""
+    if not (ids := _first_ids(conn, t, [*conditions, after(t, first.id)], BATCH - 1)):
+        return []
+    rows = unlocked(transitions.state(t, among_ids(t.jobs.c.id), *conditions))
+    locked = {row.id: row for row in conn.execute(rows, values(ids=id_list(ids)))}
+    return [locked[job_id] for job_id in takewhile(locked.__contains__, ids)]
+
+
+def _first_ids(conn: sa.Connection, t: Tables, conditions: Sequence[Expression], limit: int) -> list[str]:
     job = t.jobs.c
-    while ids := list(conn.scalars(sa.select(job.id.cast(sa.Text)).where(*conditions).order_by(job.id).limit(BATCH))):
-        rows = transitions.state(t, among_ids(job.id), *conditions)
-        if first := conn.execute(rows.with_for_update(key_share=True), values(ids=id_list(ids[:1]))).first():
-            locked = (
-                {row.id: row for row in conn.execute(unlocked(rows), values(ids=id_list(ids[1:])))} if ids[1:] else {}
-            )
-            return [first, *(locked[job_id] for job_id in takewhile(locked.__contains__, ids[1:]))]
-    return []
+    return list(conn.scalars(sa.select(job.id.cast(sa.Text)).where(*conditions).order_by(job.id).limit(limit)))
+
+
+def _retry_one(conn: sa.Connection, t: Tables, row: Row) -> bool:
+    """A job whose unique key another holds by now is left as it is. Only the index can say so without a race."""
+    with suppress(sa.exc.IntegrityError), nullcontext() if row.unique_key is None else session.savepoint(conn):
+        conn.execute(_again(t), values(ids=id_list([row.id])))
+        return True
+    return False
+
+
+@contextmanager
+def _without_waiting(conn: sa.Connection) -> Iterator[None]:
+    """Leaves the block at a statement that would wait for a lock. Each such must be in a savepoint."""
+    usual = str(conn.scalar(sa.select(func.current_setting("lock_timeout"))))
+    session.configure(conn, {"lock_timeout": "1ms"}, local=True)
+    try:
+        yield
+    except sa.exc.DBAPIError as error:
+        if session.sqlstate(error) != _LOCK_TIMED_OUT:
+            raise
+    session.configure(conn, {"lock_timeout": usual}, local=True)
+
+
+@cache
+def _again(t: Tables) -> sa.Update:
+    job = t.jobs.c
+    return (
+        sa.update(t.jobs)
+        .where(among_ids(job.id))
+        .values(
+            **waiting_until(NOW),
+            **dict.fromkeys(("finished_at", "locked_by_worker", "lock_expires_at", "parting_outcome"), sa.null()),
+            max_attempts=sa.case((job.max_attempts <= job.failures, job.failures + 1), else_=job.max_attempts),
+            # One that had used up its crashes still runs alone.
+            crashes=func.least(job.crashes, 2),
+            deadline_at=sa.case((job.deadline_at > NOW, job.deadline_at)),
+            cancel_phase=0,
+        )
+    )
 
 
 def _recorded(conn: sa.Connection, t: Tables, kind: str, rows: Sequence[Row]) -> int:

@@ -81,7 +81,8 @@ def lines(
     rules = viewer.rules
     given = values(actors=viewer.actors, queues=viewer.queues)
     given |= values(paused_actors=rules.paused_actors, paused_queues=rules.paused_queues)
-    for of_locks in (True, False):
+    # Locks last. A job that is woken meanwhile leaves those blocked at a cap for its lock's line, and is seen in one.
+    for of_locks in (False, True):
         asked = [
             {"gate": gate, "name": name_in(gate), "depth": depth}
             for gate, depth in depths.items()
@@ -161,7 +162,7 @@ def _lines(t: Tables, of_locks: bool, awaited: bool) -> Select:
         count, rank, order = sa.case(*counts, else_=const(0)), by_priority[0], by_priority  # type: ignore[assignment]
         in_line = for_gate & job.status.in_([hidden("pending"), hidden("blocked")])
     # OFFSET keeps the count from being repeated for each job in the line.
-    held = sa.select(count.label("holders")).offset(const(0)).lateral("held")
+    held = sa.select(count.label("holders")).correlate(gates).offset(const(0)).lateral("held")
     place = rank.label("rank"), microseconds(job.scheduled_at).label("due"), job.id.cast(sa.Text).label("id")
     line = (
         sa.select(*place, job.actor, job.lock_key, job.lock_limit, (job.status == const("blocked")).label("is_blocked"))
