@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import buffers, chaos, drain, horizon, limits, report, soak
+from benchmarks import buffers, chaos, drain, horizon, limits, maintenance, report, soak, storage
 from benchmarks.contenders import CONTENDERS, TASKQ
 from benchmarks.server import Server, open_server
 from taskq_sa._embedded import EmbeddedPostgres
@@ -88,6 +88,29 @@ def limits_command(runs: int, url: str | None, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with open_server(url) as server:
         report.save(out / "limits.json", server, [TASKQ], limits.measure(server, runs))
+
+
+@main.command("maintenance")
+@click.option("--minutes", type=click.FloatRange(min=1), default=10, help="How long the pruning soak lasts.")
+@url_option
+@out_option
+def maintenance_command(minutes: float, url: str | None, out: Path) -> None:
+    """Cron beside floods and among idle schedules, and pruning at full speed."""
+    out.mkdir(parents=True, exist_ok=True)
+    with open_server(url) as server:
+        report.save(out / "maintenance.json", server, [TASKQ], maintenance.measure(server, minutes))
+
+
+@main.command("storage")
+@click.option("--minutes", type=click.FloatRange(min=1), default=5, help="How long autovacuum is watched.")
+@click.option("--runs", type=COUNT, default=5, help="For each fill factor.")
+@url_option
+@out_option
+def storage_command(minutes: float, runs: int, url: str | None, out: Path) -> None:
+    """Fill factors and autovacuum settings of the jobs table."""
+    out.mkdir(parents=True, exist_ok=True)
+    with open_server(url) as server:
+        report.save(out / "storage.json", server, [TASKQ], storage.measure(server, minutes, runs))
 
 
 @main.command("chaos")

@@ -76,6 +76,7 @@ class Probe:
         self.who = Claimant(uuid.uuid4(), [noop.name], _LEASE)
         actors = {noop.name: noop}
         self.feed = Feed(t, self.who, actors, Config(t, actors, ()))
+        self.batch_size = settings.sweep_batch_size
         self.promotion = DueSweep(t, settings, timers.DELAY, lambda link, ids: link.run(sweeps.promote, t, ids))
         self.reclaim = DueSweep(t, settings, timers.LEASE, lambda link, ids: link.run(sweeps.reclaim, t, ids, settings))
 
@@ -88,7 +89,7 @@ class Probe:
         return self.link.run(finish.succeed, self.t, self.who.worker_id, outcomes)
 
     def sweep(self, sweep: DueSweep) -> int:
-        return len(sweep.run(self.link, self.link.run(snapshots.read, self.t)))
+        return len(sweep.run(self.link, self.link.run(snapshots.read, self.t), self.batch_size))
 
     def catch_up(self) -> list[int]:
         """The buffers of each call until every cursor is at the present, on a queue that is empty."""

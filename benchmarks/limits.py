@@ -16,7 +16,7 @@ import click
 from benchmarks.contenders import TASKQ, Process
 from benchmarks.programs.taskq import noop_actor
 from benchmarks.programs.taskq_limited import locked, metered, paused, throttled
-from benchmarks.server import Connection, Server, connect, scalar, settle
+from benchmarks.server import Connection, Server, connect, scalar, settle, wait_until
 from taskq_sa import Call, Client
 
 JOBS, KEYS, WAITING, HOT_JOBS = 20_000, 1000, 100_000, 5000
@@ -40,11 +40,7 @@ class Stage:
     worker: Process
 
     def wait_until(self, query: str) -> None:
-        give_up = time.monotonic() + _PATIENCE
-        while not scalar(self.conn, query):
-            if time.monotonic() > give_up:
-                raise click.ClickException(f"still not true: {query}")
-            time.sleep(0.25)
+        wait_until(self.conn, query)
 
     def drain(self, calls: list[Call[None]]) -> str:
         """Returns a query for these jobs."""

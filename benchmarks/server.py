@@ -1,6 +1,7 @@
 """The PostgreSQL server under test, and a fresh database on it for each run."""
 
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -60,6 +61,14 @@ def connect(url: str) -> Connection:
 
 def scalar(conn: Connection, query: str) -> Any:
     return conn.execute(query).fetchall()[0][0]
+
+
+def wait_until(conn: Connection, query: str, patience: float = 600) -> None:
+    give_up = time.monotonic() + patience
+    while not scalar(conn, query):
+        if time.monotonic() > give_up:
+            raise click.ClickException(f"still not true: {query}")
+        time.sleep(0.25)
 
 
 def settle(conn: Connection) -> None:

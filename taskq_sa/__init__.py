@@ -27,6 +27,8 @@ __all__ = [
     "QueueInfo",
     "RateLimit",
     "ResultValidationError",
+    "Schedule",
+    "ScheduleInfo",
     "SchemaError",
     "Snooze",
     "TaskQError",
@@ -53,14 +55,15 @@ if TYPE_CHECKING:
         SchemaError,
         TaskQError,
     )
-    from taskq_sa.models import ActorConfig, Attempt, Backoff, Job, QueueInfo, RateLimit
+    from taskq_sa.models import ActorConfig, Attempt, Backoff, Job, QueueInfo, RateLimit, ScheduleInfo
+    from taskq_sa.schedules import Schedule
     from taskq_sa.worker import Worker
 else:
 
     def __getattr__(name):
         # Loaded on first use, so that `taskq --help` does not wait for SQLAlchemy and pydantic.
         if name in __all__:
-            for home in ("errors", "models", "actors", "context", "client", "worker"):
+            for home in ("errors", "models", "actors", "context", "schedules", "client", "worker"):
                 module = vars(importlib.import_module(f"taskq_sa.{home}"))
                 if name in module:
                     return globals().setdefault(name, module[name])

@@ -1,6 +1,8 @@
 """Checks for single values that users type. Each returns the value in its stored form or names the field."""
 
+import difflib
 import re
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -26,6 +28,12 @@ def shown(value: object) -> str:
     """A short form of a refused value, for its message."""
     text = "a huge number" if isinstance(value, int) and value.bit_length() > 256 else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def suggestion(typed: str, known: Collection[str]) -> str:
+    """The end of a message about a name that is not among the known ones."""
+    close = difflib.get_close_matches(typed, known, n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def seconds(field: str, value: object, *, positive: bool = False) -> float:

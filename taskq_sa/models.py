@@ -140,3 +140,47 @@ class QueueInfo:
     blocked: int
     running: int
     live_workers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleInfo:
+    """A schedule as it is stored. It is `dormant` while it comes from code that no live worker has."""
+
+    id: UUID
+    name: str
+    expression: str
+    timezone: str
+    catch_up: float | None
+    latest_only: bool
+    skip_if_unfinished: bool
+    actor: str | None  # With a factory, that of its last job.
+    payload: dict[str, Any] | None  # None with a factory.
+    options: dict[str, Any] | None
+    source: Literal["code", "run_time"]
+    state: Literal["active", "disabled", "dormant"]
+    disabled_by: str | None
+    next_fires: tuple[datetime, ...]
+    last_fire_at: datetime | None
+    last_job_id: UUID | None
+    last_fire_error: str | None
+    consecutive_failures: int
+    skipped_slots: int
+    fires_every: float | None  # The mean of its next ten gaps, in seconds.
+    clears_in: float | None  # The median time that its last ten jobs took to finish, or have taken so far.
+    unfinished_jobs: int  # Of those ten.
+    is_falling_behind: bool
+
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong with it, in words."""
+        found = []
+        if self.last_fire_error:
+            found.append(f"its last fire failed with {self.last_fire_error}")
+        if self.is_falling_behind:
+            found.append(
+                f"its jobs clear more slowly than it fires: every {self.fires_every:,.1f} s, against "
+                f"{self.clears_in:,.1f} s for a job, with {self.unfinished_jobs} of its latest unfinished"
+            )
+        if self.state == "dormant":
+            found.append("no live worker declares it, so it does not fire; delete it if it has left the code")
+        return found

@@ -1,16 +1,22 @@
 """Settings: arguments first, then `TASKQ_*` variables, then defaults that derive from the lease."""
 
-import difflib
+import dataclasses
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict
 
 from taskq_sa import _checks
 from taskq_sa._checks import Duration
 from taskq_sa.errors import ConfigurationError, InvalidArgument
+from taskq_sa.models import TERMINAL
+
+_DAY = 86400.0
+# Jobs that went wrong stay longer where an operator can retry them.
+_RETENTION: dict[str, float] = {**dict.fromkeys(TERMINAL, 30 * _DAY), "succeeded": _DAY, "cancelled": _DAY}
+_ARCHIVE_RETENTION: dict[str, float] = dict.fromkeys(TERMINAL, 30 * _DAY)
 
 
 class ClientSettings(TypedDict, total=False):
@@ -40,9 +46,16 @@ class WorkerSettings(ClientSettings, total=False):
     sweep_interval: Duration | None
     sweep_batch_size: int | None
     sweep_statement_timeout: Duration | None
+    retention: Duration | Mapping[str, Duration] | None
+    archive_retention: Duration | Mapping[str, Duration] | None
+    cron_catch_up_window: Duration | None
+    cron_auto_disable_threshold: int | None
+    cron_tick_limit: int | None
+    cron_tick_budget: Duration | None
+    cron_payload_factory_timeout: Duration | None
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Settings:
     schema: str = "taskq"
     max_payload_size: int = 1 << 20
@@ -70,6 +83,13 @@ class Settings:
     sweep_interval: float = 1.0
     sweep_batch_size: int = 1000
     sweep_statement_timeout: float = 5.0
+    retention: Mapping[str, float] = dataclasses.field(default_factory=_RETENTION.copy)
+    archive_retention: Mapping[str, float] = dataclasses.field(default_factory=_ARCHIVE_RETENTION.copy)
+    cron_catch_up_window: float = 3600.0
+    cron_auto_disable_threshold: int = 3
+    cron_tick_limit: int = 200
+    cron_tick_budget: float = 1.0
+    cron_payload_factory_timeout: float = 5.0
 
     @property
     def call_timeout(self) -> float:
@@ -133,8 +153,7 @@ def _refuse_contradictions(settings: Settings) -> None:
 
 def _read(given: Mapping[str, object], known: Collection[str]) -> dict[str, Any]:
     for unknown in sorted(given.keys() - set(known)):
-        close = difflib.get_close_matches(unknown, known, n=1)
-        raise ConfigurationError(f"unknown setting {unknown!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        raise ConfigurationError(f"unknown setting {unknown!r}{_checks.suggestion(unknown, known)}")
     values = {}
     for setting in known:
         field, value = setting, given.get(setting)
@@ -185,6 +204,22 @@ def _memory(field: str, value: object) -> int:
     return size << 20 if size < 1 << 20 and str(value).strip().isdigit() else size
 
 
+def _by_status(defaults: dict[str, float], field: str, value: object) -> dict[str, float]:
+    """One duration for all statuses, a dict by status, or text such as `1d,failed=30d,crashed=forever`."""
+    pairs: list[tuple[object, object]] = list(value.items()) if isinstance(value, Mapping) else [("", value)]
+    if isinstance(value, str):
+        pairs = sorted(part.rpartition("=")[::2] for part in split_names(value)) or pairs
+    periods = dict(defaults)
+    for status, period in pairs:
+        name = str(status).strip().lower()
+        if name and name not in defaults:
+            raise InvalidArgument(f"{field} names {status!r}, which is none of {', '.join(defaults)}")
+        is_endless = str(period).strip().lower() in ("forever", "inf")
+        seconds = math.inf if is_endless else _checks.seconds(f"{field}, unless it is 'forever',", period)
+        periods |= dict.fromkeys([name] if name else defaults, seconds)
+    return periods
+
+
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "schema": _schema,
     "max_payload_size": lambda field, value: _checks.byte_size(field, value, 64 << 20),
@@ -212,4 +247,11 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "sweep_interval": _period,
     "sweep_batch_size": _count(1, 100_000),
     "sweep_statement_timeout": _period,
+    "retention": partial(_by_status, _RETENTION),
+    "archive_retention": partial(_by_status, _ARCHIVE_RETENTION),
+    "cron_catch_up_window": _checks.seconds,
+    "cron_auto_disable_threshold": _count(1, 10**9),
+    "cron_tick_limit": _count(1, 100_000),
+    "cron_tick_budget": _period,
+    "cron_payload_factory_timeout": _period,
 }

@@ -16,11 +16,10 @@ LEASE = 2
 def test_a_signal_lets_running_jobs_finish_and_claims_no_more(rig, number):
     running = rig.client.enqueue_many([jobs.gated.job("a"), jobs.gated_thread.job("a")])
     worker = rig.spawn_worker()
-    wait_until(lambda: len(rig.marks("a")) == 2)
+    wait_until(lambda: len(rig.marks("a")) == 2 and "leader.elected" in worker.log())
     worker.send_signal(number)
-    wait_until(lambda: "worker.stopping" in worker.log())
+    wait_until(lambda: not rig.sql("SELECT 1 FROM {s}.maintenance_leader"))  # It resigns after its last claim.
     late = rig.client.enqueue(jobs.noop.job())
-    wait_until(lambda: not rig.sql("SELECT 1 FROM {s}.maintenance_leader"))
     rig.open_gate("a")
     assert worker.wait(20) == 0
     assert [handle.result(timeout=0) for handle in running] == [worker.pid] * 2

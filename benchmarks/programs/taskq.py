@@ -1,5 +1,6 @@
 """taskq_sa, through its public API and at its default settings."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -34,12 +35,13 @@ def enqueue(jobs: int) -> None:
         client.enqueue_many(noop.job() for _ in range(jobs))
 
 
-def work(jobs: int, concurrency: int) -> None:
+def work(jobs: int, concurrency: int, **settings: Any) -> None:
     countdown = Countdown(jobs)
     noop = noop_actor(countdown.tick)
     noop.job()  # Loads the parts of pydantic that are imported on first use.
+    logging.basicConfig(level=logging.ERROR)
     countdown.start()
-    Worker(url(), [noop], concurrency=concurrency).run()
+    Worker(url(), [noop], concurrency=concurrency, **settings).run()
 
 
 if __name__ == "__main__":

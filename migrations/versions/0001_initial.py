@@ -29,6 +29,10 @@ HOLDS_UNIQUE_KEY = (
 IS_IN_LOCK_LINE = (
     "lock_key IS NOT NULL AND (status = 'pending' OR status = 'blocked' AND starts_with(blocked_on, 'lock:'))"
 )
+SCHEDULE_DUE_AT = (
+    "CASE WHEN enabled OR run_asked_at IS NOT NULL"
+    " THEN greatest(held_until, least(run_asked_at, CASE WHEN enabled THEN next_fire_at END)) END"
+)
 
 # A violation prints the constraint's name, so each says what to do.
 JOB_CHECKS = {
@@ -43,6 +47,16 @@ JOB_CHECKS = {
     "scheduled_at_must_be_finite": "scheduled_at BETWEEN '0002-01-01Z' AND '9998-01-01Z'",
     "set_resolved_to_false_to_get_the_actors_options": "NOT resolved OR num_nulls(queue, priority, max_attempts) = 0",
 }
+SCHEDULE_CHECKS = {
+    "next_fire_at_must_be_finite": "next_fire_at BETWEEN '1970-01-01Z' AND '9000-01-01Z'",
+    "payload_and_options_must_be_objects": "jsonb_typeof(payload) = 'object' AND jsonb_typeof(options) = 'object'",
+}
+
+# Truncation would lock claims out, and a vacuum that skips the indexes would leave what matters most.
+VACUUM = "autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on, vacuum_truncate = off"
+# These rows are rewritten all the time, and room on the page spares their indexes.
+REWRITTEN = "fillfactor = 50, vacuum_truncate = off"
+STORAGE = {"jobs": VACUUM, **dict.fromkeys(("workers", "rate_buckets", "cron_schedules"), REWRITTEN)}
 
 
 def column(name: str, kind: Any, default: str | None = None, **options: Any) -> sa.Column[Any]:
@@ -104,6 +118,7 @@ def upgrade(op: Operations, schema: str) -> None:
         index_jobs(f"jobs_{status}_by_time", f"status = '{status}'", due, "id")
         index_jobs(f"jobs_{status}_by_stamp", f"status = '{status}'", "timer_xid", "id", due)
     index_jobs("jobs_by_deadline", "deadline_at IS NOT NULL AND finished_at IS NULL", "deadline_at", "id")
+    index_jobs("jobs_finished", "finished_at IS NOT NULL", "status", "finished_at")
 
     # A job without limits has an entry in none of these.
     index_jobs("jobs_unique", HOLDS_UNIQUE_KEY, "actor", "unique_key", unique=True)
@@ -113,6 +128,28 @@ def upgrade(op: Operations, schema: str) -> None:
     for capped in ("actor", "queue"):
         index_jobs(f"jobs_{capped}_holders", "counted AND locked_by_worker IS NOT NULL", capped)
 
+    op.create_table(
+        "jobs_archive",
+        column("id", UUID, primary_key=True),
+        *(column(name, TIMESTAMP) for name in ("created_at", "scheduled_at", "archived_at")),
+        *(sa.Column(name, TIMESTAMP) for name in ("started_at", "finished_at", "lock_expires_at", "deadline_at")),
+        sa.Column("locked_by_worker", UUID),
+        *(column(name, sa.Integer) for name in ("attempt", "failures", "crashes", "deferrals")),
+        sa.Column("max_attempts", sa.Integer),
+        sa.Column("priority", sa.SmallInteger),
+        column("cancel_phase", sa.SmallInteger),
+        column("status", NAME),
+        column("actor", NAME),
+        *(sa.Column(name, NAME) for name in ("queue", "unique_key", "lock_key", "blocked_on")),
+        column("payload", JSONB),
+        column("metadata", JSONB),
+        sa.Column("result", JSONB),
+        sa.Column("progress", JSONB),
+        sa.Column("error_class", sa.Text),
+        sa.Column("error_message", sa.Text),
+        schema=schema,
+    )
+    op.create_index("jobs_archive_by_age", "jobs_archive", ["status", "archived_at"], schema=schema)
     op.create_table(
         "job_attempts",
         column("job_id", UUID, primary_key=True),
@@ -154,6 +191,7 @@ def upgrade(op: Operations, schema: str) -> None:
         column("queues", ARRAY(sa.Text)),
         column("actors", JSONB),
         column("labels", ARRAY(sa.Text)),
+        column("schedules", ARRAY(sa.Text)),
         column("concurrency", sa.Integer),
         sa.Column("supervisor_grace", sa.Double),
         column("locked_jobs", ARRAY(UUID)),
@@ -189,6 +227,32 @@ def upgrade(op: Operations, schema: str) -> None:
         schema=schema,
     )
     op.create_table(
+        "cron_schedules",
+        column("id", UUID, UUID_V7),
+        column("name", NAME, primary_key=True),
+        column("expression", sa.Text),
+        column("timezone", sa.Text, "'UTC'"),
+        sa.Column("catch_up", sa.Double),
+        column("latest_only", sa.Boolean, "false"),
+        column("skip_if_unfinished", sa.Boolean, "false"),
+        sa.Column("actor", NAME),
+        sa.Column("payload", JSONB),
+        sa.Column("options", JSONB),
+        sa.Column("declared", sa.Text),
+        column("enabled", sa.Boolean, "true"),
+        sa.Column("disabled_by", sa.Text),
+        column("next_fire_at", TIMESTAMP),
+        *(sa.Column(name, TIMESTAMP) for name in ("held_until", "run_asked_at", "last_fire_at")),
+        sa.Column("due_at", TIMESTAMP, sa.Computed(SCHEDULE_DUE_AT, persisted=True)),
+        sa.Column("last_fire_error", sa.Text),
+        column("consecutive_failures", sa.Integer, "0"),
+        column("skipped_slots", sa.BigInteger, "0"),
+        column("recent_jobs", ARRAY(UUID), "'{}'"),
+        *(sa.CheckConstraint(condition, name=name) for name, condition in SCHEDULE_CHECKS.items()),
+        schema=schema,
+    )
+    op.create_index("cron_schedules_by_due_time", "cron_schedules", ["due_at"], schema=schema)
+    op.create_table(
         "maintenance_leader",
         column("singleton", sa.Boolean, "true", primary_key=True),
         column("worker_id", UUID),
@@ -206,10 +270,15 @@ def upgrade(op: Operations, schema: str) -> None:
         schema=schema,
         prefixes=["UNLOGGED"],
     )
+    for table, storage in STORAGE.items():
+        quoted = {"owner": '"' + schema.replace('"', '""') + '"'}
+        op.execute(sa.DDL(f"ALTER TABLE %(owner)s.{table} SET ({storage})", quoted))  # type: ignore[no-untyped-call]
 
 
 def downgrade(op: Operations, schema: str) -> None:
     for table in (
+        "cron_schedules",
+        "jobs_archive",
         "rate_buckets",
         "queue_config",
         "actor_config",

@@ -10,6 +10,7 @@ from taskq_sa._core.tables import Tables
 
 ALL_QUEUES = ""
 CONTROL = " control"  # A cancel or a drain. No queue's name begins with a space.
+SCHEDULES = " schedules"
 
 _NOTIFY = sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("queues", sa.Text))))
 

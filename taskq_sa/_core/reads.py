@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 from uuid import UUID
@@ -35,7 +35,7 @@ def jobs(
     conn: sa.Connection, t: Tables, conditions: Sequence[Expression], before: UUID | None, limit: int
 ) -> list[Job]:
     """Newest first."""
-    query = _columns(t).where(*conditions).order_by(t.jobs.c.id.desc()).limit(limit)
+    query = _columns(t.jobs).where(*conditions).order_by(t.jobs.c.id.desc()).limit(limit)
     return [_job(row) for row in conn.execute(query if before is None else query.where(t.jobs.c.id < before))]
 
 
@@ -66,7 +66,7 @@ def work_is_coming(conn: sa.Connection, t: Tables, actors: list[str], queues: li
     return bool(conn.scalar(blocked.order_by(job.blocked_on).limit(1)))
 
 
-def _one(conn: sa.Connection, statement: Select, job_id: UUID) -> Row:
+def _one(conn: sa.Connection, statement: sa.Executable, job_id: UUID) -> Row:
     row = conn.execute(statement, values(id=job_id)).first()
     if row is None:
         raise JobNotFound(f"no job has the id {job_id}; one that is enqueued in a transaction exists once it commits")
@@ -86,16 +86,22 @@ def _job(row: Row) -> Job:
 
 
 @cache
-def _columns(t: Tables) -> Select:
-    columns = (t.jobs.c[field.name] for field in dataclasses.fields(Job))
+def _columns(table: sa.Table) -> Select:
+    columns = (table.c[field.name] for field in dataclasses.fields(Job))
     return sa.select(*(c.cast(sa.Text).label(c.name) if c.name in _JSON else c for c in columns))
 
 
 @cache
-def _get(t: Tables) -> Select:
-    return _columns(t).where(t.jobs.c.id == param("id", sa.Uuid))
+def _get(t: Tables) -> sa.Executable:
+    return _live_or_archived(t, _columns)
 
 
 @cache
-def _result(t: Tables) -> Select:
-    return sa.select(t.jobs.c.status, t.jobs.c.result.cast(sa.Text)).where(t.jobs.c.id == param("id", sa.Uuid))
+def _result(t: Tables) -> sa.Executable:
+    return _live_or_archived(t, lambda table: sa.select(table.c.status, table.c.result.cast(sa.Text)))
+
+
+def _live_or_archived(t: Tables, select: Callable[[sa.Table], Select]) -> sa.Executable:
+    """One statement, so that a job cannot slip from one table to the other between two."""
+    rows = (select(table).where(table.c.id == param("id", sa.Uuid)) for table in (t.jobs, t.archive))
+    return sa.union_all(*rows).limit(const(1))

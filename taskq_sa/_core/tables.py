@@ -1,5 +1,6 @@
 """The tables as the statements see them. `migrations/` creates them, and a test keeps the two equal."""
 
+import dataclasses
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB, UUID
 from taskq_sa._core.sql import TIMESTAMP, among, const, key, unlocked
 from taskq_sa._policy.claim_cursor import INTAKE
 from taskq_sa._policy.rules import LOCK
+from taskq_sa.models import Job
 
 NAME = sa.Text(collation="C")
 
@@ -72,6 +74,13 @@ class Tables:
             sa.Column("ctid", system=True),
             sa.Column("xmin", system=True),
         )
+        kept = (self.jobs.c[field.name] for field in dataclasses.fields(Job))
+        self.archive = sa.Table(
+            "jobs_archive",
+            metadata,
+            *(sa.Column(c.name, c.type, nullable=c.nullable, primary_key=c.primary_key) for c in kept),
+            _required("archived_at", TIMESTAMP),
+        )
         self.attempts = sa.Table(
             "job_attempts",
             metadata,
@@ -113,6 +122,7 @@ class Tables:
             _required("queues", ARRAY(sa.Text)),
             _required("actors", JSONB),  # Each actor's name, and the module that defines it.
             _required("labels", ARRAY(sa.Text)),
+            _required("schedules", ARRAY(sa.Text)),
             _required("concurrency", sa.Integer),
             sa.Column("supervisor_grace", sa.Double),
             _required("locked_jobs", ARRAY(UUID)),  # Those that it could not renew, because somebody held their rows.
@@ -146,6 +156,25 @@ class Tables:
             metadata,
             _required("gate", NAME, primary_key=True),
             *(_required(name, sa.Double) for name in ("tokens", "at", "full_at", "held_until")),
+        )
+        self.schedules = sa.Table(
+            "cron_schedules",
+            metadata,
+            _required("id", UUID),
+            _required("name", NAME, primary_key=True),
+            _required("expression", sa.Text),
+            _required("timezone", sa.Text),
+            sa.Column("catch_up", sa.Double),
+            *(_required(name, sa.Boolean) for name in ("latest_only", "skip_if_unfinished", "enabled")),
+            sa.Column("actor", NAME),
+            sa.Column("payload", JSONB),
+            sa.Column("options", JSONB),
+            *(sa.Column(name, sa.Text) for name in ("declared", "disabled_by", "last_fire_error")),
+            _required("next_fire_at", TIMESTAMP),
+            *(sa.Column(name, TIMESTAMP) for name in ("held_until", "run_asked_at", "last_fire_at", "due_at")),
+            _required("consecutive_failures", sa.Integer),
+            _required("skipped_slots", sa.BigInteger),
+            _required("recent_jobs", ARRAY(UUID)),
         )
         self.leader = sa.Table(
             "maintenance_leader",

@@ -23,6 +23,7 @@ class Profile(NamedTuple):
     concurrency: int
     supervisor_grace: float | None
     actors: Mapping[str, str]
+    schedules: list[str]
 
 
 class Draining(NamedTuple):

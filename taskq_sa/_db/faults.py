@@ -17,6 +17,7 @@ T = TypeVar("T")
 # Shutting down or starting, too many connections, a former primary, and two idle timeouts.
 _LOST = ("08", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
 _CONFLICT = ("40001", "40P01")
+LOCK_TIMEOUT = "55P03"
 _REFUSED = ("28", "3D000")
 # psycopg gives no SQLSTATE for a failed connection.
 _REFUSED_TEXT = re.compile(r"password|authentication|does not exist|pg_hba|certificate|not permitted to log in")
@@ -38,6 +39,16 @@ def is_transient(error: BaseException) -> bool:
     state = sqlstate(error)
     refused = state.startswith(_REFUSED) if state else _REFUSED_TEXT.search(describe(error))
     return state in _CONFLICT or (is_disconnect(error) and not refused)
+
+
+def is_timeout(error: BaseException) -> bool:
+    """The server gave up on a statement that may well succeed later."""
+    return sqlstate(error) in ("57014", LOCK_TIMEOUT, *_CONFLICT)
+
+
+def is_refused_value(error: BaseException) -> bool:
+    """Such as text that the database's encoding cannot hold."""
+    return isinstance(error, UnicodeError) or sqlstate(error).startswith(("22", "54"))
 
 
 def describe(error: BaseException) -> str:

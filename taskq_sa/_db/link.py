@@ -22,7 +22,9 @@ Operation = Callable[Concatenate[sa.Connection, P], T]
 class Link:
     """Not thread-safe. Every call has a deadline; a failed one is the caller's to repeat."""
 
-    def __init__(self, engine: sa.Engine, timeout: float, *, idle_timeout: float | None = None) -> None:
+    def __init__(
+        self, engine: sa.Engine, timeout: float, *, idle_timeout: float | None = None, lock_timeout: float | None = None
+    ) -> None:
         self.engine = engines.with_own_pool(engine)
         self._timeout = timeout
         self._settings = {
@@ -32,7 +34,7 @@ class Link:
             # A process that stalls inside a transaction must not keep its row locks.
             "idle_in_transaction_session_timeout": _milliseconds(idle_timeout or timeout),
             "default_transaction_isolation": "read committed",
-        }
+        } | ({"lock_timeout": _milliseconds(lock_timeout)} if lock_timeout else {})
         self._conn: sa.Connection | None = None
         self._deadline = Deadline(timeout)
         self.pooled = False
@@ -42,6 +44,11 @@ class Link:
     @property
     def is_open(self) -> bool:
         return self._conn is not None
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether the last call passed its deadline."""
+        return self._deadline.passed
 
     @property
     def driver_connection(self) -> Any:

@@ -25,6 +25,9 @@ class History(Generic[Key]):
 
     def begin(self, low: Key, high: Key, cuts: Iterable[Key], now: float) -> None:
         self.slices = deque(pairwise([low, *sorted({cut for cut in cuts if low < cut < high}), high]))
+        self.restart(now)
+
+    def restart(self, now: float) -> None:
         self._began, self._spent = now, 0.0
 
     def charge(self, seconds: float) -> None:

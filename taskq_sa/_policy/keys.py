@@ -20,7 +20,8 @@ def text(field: str, value: object) -> str:
 
 
 def stored(key: str) -> str:
-    return key if len(key) <= _LONGEST else f"{key[:_LONGEST]}#{hashlib.sha256(key.encode()).hexdigest()}"
+    is_stored = len(key) <= _LONGEST or re.fullmatch("#[0-9a-f]{64}", key[_LONGEST:])
+    return key if is_stored else f"{key[:_LONGEST]}#{hashlib.sha256(key.encode()).hexdigest()}"
 
 
 def check_template(field: str, template: str, parameters: Collection[str]) -> None:

@@ -1,6 +1,5 @@
 """The options of actors and of single jobs: their types, their checks and which one wins."""
 
-import difflib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict
@@ -67,8 +66,7 @@ def checked(given: Mapping[str, object], known: Collection[str]) -> Options:
     options = {}
     for name, value in given.items():
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            raise InvalidArgument(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+            raise InvalidArgument(f"unknown option {name!r}{_checks.suggestion(name, known)}")
         if value is not None:
             options[name] = _CHECKS[name](name, value)
         elif name == "timeout":

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from taskq_sa._log import printable
-from taskq_sa.cli import actor_config, demo, deploy, drain, enqueue, migrate, queues, worker
+from taskq_sa.cli import actor_config, cron, demo, deploy, drain, enqueue, migrate, queues, worker
 from taskq_sa.errors import TaskQError
 
 
@@ -36,5 +36,6 @@ for _command in (
     deploy.deploy,
     queues.queues,
     actor_config.actor_config,
+    cron.cron,
 ):
     main.add_command(_command)

@@ -48,7 +48,7 @@ def deploy(
     from taskq_sa import _checks
     from taskq_sa._policy.stopping import stop_times
     from taskq_sa.settings import Settings, split_names, variable_for, worker_settings
-    from taskq_sa.worker.discovery import find_actors
+    from taskq_sa.worker.discovery import discover
 
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):  # What all three accept.
         raise InvalidArgument(
@@ -63,7 +63,7 @@ def deploy(
 
     sys.path.insert(0, os.getcwd())
     with contextlib.redirect_stdout(sys.stderr):  # What a module prints must not end up in the file.
-        timeouts = {actor.name: actor._options["timeout"] for actor in find_actors(modules).values()}
+        timeouts = {actor.name: actor._options["timeout"] for actor in discover(modules).actors.values()}
     cleanup = settings.cleanup_grace_period
     grace = math.ceil(settings.supervisor_grace or _grace_needed(timeouts, cleanup))  # Kubernetes takes no fractions.
     deadline = stop_times(grace, cleanup).deadline

@@ -2,24 +2,45 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import click
 
 from taskq_sa._log import printable
 
+Columns = Mapping[str, Callable[[Any], object] | None]  # None stands for the field of that name.
 
-def show(records: Sequence[Any], columns: Sequence[str], *, as_json: bool, if_empty: str) -> None:
+
+def show(records: Sequence[Any], columns: Columns | Iterable[str], *, as_json: bool, if_empty: str) -> None:
     """JSON has all fields of each dataclass, and the table only `columns`."""
     if as_json:
-        return click.echo(json.dumps([dataclasses.asdict(record) for record in records], default=str, indent=2))
+        return show_json([dataclasses.asdict(record) for record in records])
     if not records:
         return click.echo(if_empty)
-    rows = [[name.upper() for name in columns], *([_cell(getattr(each, name)) for name in columns] for each in records)]
+    getters = columns if isinstance(columns, Mapping) else dict.fromkeys(columns)
+    rows = [[name.upper() for name in getters]]
+    rows += ([_cell(get(each) if get else getattr(each, name)) for name, get in getters.items()] for each in records)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def show_json(value: object) -> None:
+    click.echo(json.dumps(value, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v), indent=2))
+
+
+def note(text: str, *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
+
+
+def local_time(instant: datetime, zone: str) -> str:
+    try:
+        return f"{instant.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S}"
+    except (LookupError, ValueError, OSError):
+        return f"{instant.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _cell(value: object) -> str:

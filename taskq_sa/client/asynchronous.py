@@ -16,7 +16,8 @@ from taskq_sa.client.handles import AsyncJobHandle
 from taskq_sa.client.limits import ActorLimits
 from taskq_sa.client.operations import JobId, Operations, listed
 from taskq_sa.client.transactions import AsyncTx, unwrap
-from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo
+from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo, ScheduleInfo
+from taskq_sa.schedules import Schedule, ScheduleChanges
 from taskq_sa.settings import ClientSettings, client_settings
 
 R = TypeVar("R")
@@ -115,6 +116,29 @@ class AsyncClient:
 
     async def deregister_actor(self, actor: str, *, force: bool = False) -> None:
         await greenlet_spawn(self._operations.limits.deregister, actor, force)
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        return await greenlet_spawn(self._operations.schedules.all)
+
+    async def create_schedule(self, schedule: Schedule, *, replace: bool = False, tx: AsyncTx | None = None) -> None:
+        await greenlet_spawn(self._operations.schedules.create, schedule, replace, unwrap(tx, asynchronous=True))
+
+    async def update_schedule(
+        self, name: str, *, tx: AsyncTx | None = None, **changes: Unpack[ScheduleChanges]
+    ) -> None:
+        await greenlet_spawn(self._operations.schedules.update, name, changes, unwrap(tx, asynchronous=True))
+
+    async def enable_schedule(self, name: str) -> None:
+        await greenlet_spawn(self._operations.schedules.enable, name)
+
+    async def disable_schedule(self, name: str) -> None:
+        await greenlet_spawn(self._operations.schedules.disable, name)
+
+    async def run_schedule(self, name: str) -> None:
+        await greenlet_spawn(self._operations.schedules.run_now, name)
+
+    async def delete_schedule(self, name: str, *, tx: AsyncTx | None = None) -> bool:
+        return await greenlet_spawn(self._operations.schedules.delete, name, unwrap(tx, asynchronous=True))
 
     async def close(self) -> None:
         await greenlet_spawn(self._operations.close)

@@ -14,7 +14,8 @@ from taskq_sa.client.handles import JobHandle
 from taskq_sa.client.limits import ActorLimits
 from taskq_sa.client.operations import JobId, Operations, listed
 from taskq_sa.client.transactions import Tx, unwrap
-from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo
+from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo, ScheduleInfo
+from taskq_sa.schedules import Schedule, ScheduleChanges
 from taskq_sa.settings import ClientSettings, client_settings
 
 R = TypeVar("R")
@@ -126,6 +127,34 @@ class Client:
     def deregister_actor(self, actor: str, *, force: bool = False) -> None:
         """Forget an actor that has left the code. Refused while it has unfinished jobs or live workers."""
         self._operations.limits.deregister(actor, force)
+
+    def schedules(self) -> list[ScheduleInfo]:
+        """Each schedule, with its next fires and whether its jobs keep up."""
+        return self._operations.schedules.all()
+
+    def create_schedule(self, schedule: Schedule, *, replace: bool = False, tx: Tx | None = None) -> None:
+        """Store a schedule that is not in the code. Any worker fires it."""
+        self._operations.schedules.create(schedule, replace, unwrap(tx, asynchronous=False))
+
+    def update_schedule(self, name: str, *, tx: Tx | None = None, **changes: Unpack[ScheduleChanges]) -> None:
+        """For a schedule in the code, the change stands until its declaration changes."""
+        self._operations.schedules.update(name, changes, unwrap(tx, asynchronous=False))
+
+    def enable_schedule(self, name: str) -> None:
+        """Let it fire again."""
+        self._operations.schedules.enable(name)
+
+    def disable_schedule(self, name: str) -> None:
+        """Stop it from firing, across deploys."""
+        self._operations.schedules.disable(name)
+
+    def run_schedule(self, name: str) -> None:
+        """Have a worker fire it once now, beside its slots."""
+        self._operations.schedules.run_now(name)
+
+    def delete_schedule(self, name: str, *, tx: Tx | None = None) -> bool:
+        """False if there is none. One in the code returns when a worker that declares it starts."""
+        return self._operations.schedules.delete(name, unwrap(tx, asynchronous=False))
 
     def close(self) -> None:
         """Close the client's own connections. An engine that was passed in is left alone."""

@@ -36,17 +36,17 @@ class Control:
                 reads.result(conn, self._tables, checked)  # Raises if there is no such job.
             return bool(changed)
 
-        return self._atomically(tx, change, _HINTS[action])
+        return self.atomically(tx, change, _HINTS[action])
 
     def change_all(self, action: Action, given: Mapping[str, Any], tx: sa.Connection | Session | None) -> int:
         """In batches, each a transaction of its own unless `tx` is given. Jobs made meanwhile are left alone."""
         t, conditions = self._tables, filters.conditions(self._tables, given)
         if not conditions:
             raise InvalidArgument("give at least one filter, such as status= or actor=")
-        (newest,) = self._atomically(tx, lambda conn: [control.up_to_newest(conn, t)], None)
+        (newest,) = self.atomically(tx, lambda conn: [control.up_to_newest(conn, t)], None)
         total, rest = 0, [newest]
         while True:
-            changed = self._atomically(tx, lambda conn: action(conn, t, [*conditions, *rest]), _HINTS[action])  # noqa: B023
+            changed = self.atomically(tx, lambda conn: action(conn, t, [*conditions, *rest]), _HINTS[action])  # noqa: B023
             if changed.last_id is None:
                 return total
             total, rest = total + changed.jobs, [newest, control.after(t, changed.last_id)]
@@ -54,14 +54,14 @@ class Control:
     def ask_to_drain(self, ids: Iterable[object], queues: Iterable[str], labels: Iterable[str]) -> list[UUID]:
         checked = [_checks.uuid("a worker's id", each) for each in ids]
         names = _checks.names("queue", list(queues)), _checks.names("label", list(labels))
-        return self._atomically(
+        return self.atomically(
             None, lambda conn: workers.ask_to_drain(conn, self._tables, checked, *names), hints.CONTROL
         )
 
     def draining(self, ids: list[UUID]) -> list[workers.Draining]:
         return self._db.run(lambda conn: workers.draining(conn, self._tables, ids))
 
-    def _atomically(
+    def atomically(
         self, tx: sa.Connection | Session | None, operation: Callable[[sa.Connection], T], hint: str | None
     ) -> T:
         wanted = [] if hint is None else [hint]

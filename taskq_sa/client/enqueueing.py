@@ -60,6 +60,10 @@ class Batch:
     def statements(self) -> int:
         return len(self._documents) + len(self._unique) // 1000
 
+    @property
+    def has_unique_keys(self) -> bool:
+        return bool(self._unique)
+
     def insert(self, conn: sa.Connection) -> None:
         whole: AbstractContextManager[object] = nullcontext()
         if session.is_autocommit(conn) and (self._unique or len(self._documents) > 1):
@@ -67,10 +71,14 @@ class Batch:
         elif len(self._documents) + len(self._unique) > 1:
             whole = conn.begin_nested()
         with whole:
-            for document in self._documents:
-                enqueue.insert(conn, self._tables, document)
-            if self._unique:
-                self._holders = unique.insert(conn, self._tables, self._unique)
+            self.insert_within(conn)
+
+    def insert_within(self, conn: sa.Connection) -> None:
+        """In a transaction whose owner rolls it back if this fails."""
+        for document in self._documents:
+            enqueue.insert(conn, self._tables, document)
+        if self._unique:
+            self._holders = unique.insert(conn, self._tables, self._unique)
 
     def insert_once(self, conn: sa.Connection) -> None:
         """On a connection of our own, where it is tried again after a lost reply."""

@@ -1,6 +1,5 @@
 """Changing caps, rates, pauses and queues at run time, written once as blocking code."""
 
-import difflib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypedDict, TypeVar
 
@@ -122,7 +121,4 @@ class Limits:
 
 
 def _unknown(name: str, known: Collection[str]) -> InvalidArgument:
-    close = difflib.get_close_matches(name, known, n=1)
-    return InvalidArgument(
-        f"no worker has registered an actor {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
-    )
+    return InvalidArgument(f"no worker has registered an actor {name!r}{_checks.suggestion(name, known)}")

@@ -20,6 +20,7 @@ from taskq_sa.client.database import Database
 from taskq_sa.client.enqueueing import Batch
 from taskq_sa.client.hints import Hints
 from taskq_sa.client.limits import Limits
+from taskq_sa.client.schedules import Schedules
 from taskq_sa.client.transactions import connection_of
 from taskq_sa.context import running
 from taskq_sa.errors import InvalidArgument, JobFailed, ResultValidationError
@@ -35,6 +36,7 @@ class Operations:
         self.hints = Hints(db.engine, db.tables)
         self.control = Control(db, self.hints)
         self.limits = Limits(db, self.hints)
+        self.schedules = Schedules(db, self.control)
 
     def migrate(self) -> list[str]:
         from taskq_sa.client import migrator  # Alembic is slow to import, and only this needs it.

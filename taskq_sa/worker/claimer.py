@@ -158,5 +158,7 @@ class Claimer:
 
     async def _work_is_coming(self) -> bool:
         runtime = self._runtime
+        if runtime.maintenance.scheduler.is_busy:
+            return True
         given = runtime.tables, *runtime.config.viewer[:2], _SOON
         return await runtime.link.call(lambda link: link.run(reads.work_is_coming, *given))

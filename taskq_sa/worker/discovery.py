@@ -1,27 +1,42 @@
-"""Finding actors in modules and packages."""
+"""Finding actors and schedules in modules and packages."""
 
 import importlib
 import os
 import pkgutil
 from collections.abc import Iterable, Iterator
 from types import ModuleType
+from typing import NamedTuple
 
 from taskq_sa.actors import Actor, AnyActor
 from taskq_sa.errors import ConfigurationError
+from taskq_sa.schedules import Schedule
 from taskq_sa.worker.child import address_of
 
-ActorSource = AnyActor | ModuleType | str
+Declared = AnyActor | Schedule
+Source = Declared | ModuleType | str
 
 
-def find_actors(sources: ActorSource | Iterable[ActorSource]) -> dict[str, AnyActor]:
-    listed = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
-    actors: dict[str, AnyActor] = {}
-    for actor in (actor for source in listed for actor in _actors_in(source)):
-        _add(actor, actors)
-    if not actors:
+class Found(NamedTuple):
+    actors: dict[str, AnyActor]
+    schedules: dict[str, Schedule]
+
+
+def discover(*groups: Source | Iterable[Source]) -> Found:
+    listed = [source for group in groups for source in _listed(group)]
+    found = Found({}, {})
+    for each in (each for source in listed for each in _declared_in(source)):
+        if isinstance(each, Actor):
+            _add(each, found.actors)
+        elif found.schedules.setdefault(each.name, each) is not each:
+            raise ConfigurationError(f"two schedules are named {each.name!r}; give one of them another name")
+    if not found.actors:
         where = ", ".join(str(getattr(source, "__name__", source)) for source in listed) or "an empty list"
         raise ConfigurationError(f"no actors were found in {where}; declare one with @actor")
-    return actors
+    return found
+
+
+def _listed(group: Source | Iterable[Source]) -> list[Source]:
+    return list(group) if isinstance(group, Iterable) and not isinstance(group, str) else [group]
 
 
 def _add(actor: AnyActor, actors: dict[str, AnyActor]) -> None:
@@ -38,13 +53,17 @@ def _add(actor: AnyActor, actors: dict[str, AnyActor]) -> None:
         _add(actor._failure_handler, actors)
 
 
-def _actors_in(source: object) -> Iterator[AnyActor]:
-    if isinstance(source, Actor):
+def _declared_in(source: object) -> Iterator[Declared]:
+    if isinstance(source, Actor | Schedule):
         yield source
     elif isinstance(source, str | ModuleType):
         for module in _with_submodules(_imported(source) if isinstance(source, str) else source):
             # type(), because isinstance() would wake a lazy proxy such as Flask's `request`.
-            yield from (value for value in list(vars(module).values()) if issubclass(type(value), Actor))
+            for value in list(vars(module).values()):
+                if issubclass(type(value), Actor | Schedule):
+                    yield value
+                elif type(value) in (list, tuple):  # Schedules are often made in a loop.
+                    yield from (item for item in value if issubclass(type(item), Schedule))
     else:
         raise ConfigurationError(f"{source!r} is not an actor or a module; is @actor missing?")
 

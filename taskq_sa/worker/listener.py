@@ -14,6 +14,7 @@ from taskq_sa._core import hints
 from taskq_sa._db import faults
 from taskq_sa._db.link import Link, LoopLink
 from taskq_sa._log import log, log_sparingly
+from taskq_sa.worker.chores import CRON
 from taskq_sa.worker.waits import wait_for
 
 if TYPE_CHECKING:
@@ -97,6 +98,8 @@ class Listener:
             self._runtime.claimer.wake()
         elif payload == hints.CONTROL:
             self._runtime.heartbeat.wake()
+        elif payload == hints.SCHEDULES:
+            self._runtime.maintenance.hurry(CRON)
         elif payload == self._probe:
             self._probe_heard.set()
 

@@ -1,22 +1,28 @@
-"""Standing for leader, and running the sweeps while this worker leads."""
+"""Standing for leader, and giving each chore its turn: cron on every worker, the sweeps on the leader."""
 
 from __future__ import annotations
 
 import logging
 import time
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING
 
 from taskq_sa._core import hints, leader, snapshots, sweeps, timers
 from taskq_sa._db.link import Link
 from taskq_sa._log import log
 from taskq_sa._policy.outcomes import PAST_DEADLINE
+from taskq_sa._policy.stamps import Snapshot
+from taskq_sa.worker import retention
+from taskq_sa.worker.chores import CRON, GATES, PROMOTION, Chore
+from taskq_sa.worker.cron import Scheduler
 from taskq_sa.worker.sweeps import Action, DueSweep
 from taskq_sa.worker.threads import Repeater
 
 if TYPE_CHECKING:
     from taskq_sa.worker.runtime import Runtime
 
+_NAMES = {timers.DELAY: PROMOTION, timers.LEASE: "expired_locks", timers.DEADLINE: "deadline_exceeded"}
 _SHORTEST_REST = 0.02  # Jobs that fall due close together share a pass.
 
 
@@ -25,71 +31,101 @@ class Maintenance(Repeater):
 
     def __init__(self, runtime: Runtime) -> None:
         t, settings = runtime.tables, runtime.settings
-        self._election_interval = min(settings.sweep_interval, settings.heartbeat_interval, 1.0)
-        link = Link(runtime.engine, settings.sweep_statement_timeout, idle_timeout=settings.lock_lease / 3)
+        self._interval = min(settings.sweep_interval, settings.heartbeat_interval)
+        self._election_interval = min(self._interval, 1.0)
+        timeout, size = settings.sweep_statement_timeout, settings.sweep_batch_size
+        # A chore that meets somebody's lock gives way soon, since the others wait for this connection.
+        link = Link(runtime.engine, timeout, idle_timeout=settings.lock_lease / 3, lock_timeout=timeout / 10)
         super().__init__(link, retry_after=self._election_interval)
         self._runtime = runtime
-        self._renew_at: float | None = None  # None while another worker leads.
+        self.leads = False
+        self._stand_at = 0.0
         self._began = time.monotonic()
         self._lost_at: float | None = None
         self._reconnected_at: datetime | None = None
+        self._snapshot: Snapshot | None = None  # The sweeps of one round share it.
         actions: dict[timers.Timer, Action] = {
             timers.DELAY: lambda link, ids: link.run(sweeps.promote, t, ids),
             timers.LEASE: lambda link, ids: link.transact(sweeps.reclaim, t, ids, settings, self._reconnected_at),
             timers.DEADLINE: lambda link, ids: link.transact(sweeps.expire, t, ids),
         }
-        self._sweeps = {timer: DueSweep(t, settings, timer, action) for timer, action in actions.items()}
+        cron = self.scheduler = Scheduler(runtime, partial(self.hurry, CRON))
+        chores = [Chore(CRON, cron.step, settings.sweep_interval, settings.cron_tick_limit, cron.failed)]
+        for timer, action in actions.items():
+            sweep = DueSweep(t, settings, timer, action)
+            chores.append(Chore(_NAMES[timer], partial(self._sweep, timer, sweep), self._interval, size, sweep.rewind))
+        chores.append(Chore(GATES, runtime.waker.sweep, settings.sweep_interval, size))
+        self.chores = {chore.name: chore for chore in (*chores, *retention.chores(t, settings))}
+
+    @property
+    def duties(self) -> list[Chore]:
+        return list(self.chores.values()) if self.leads else [self.chores[CRON]]
+
+    def hurry(self, name: str) -> None:
+        """From any thread."""
+        self.chores[name].hurry()
+        self.wake()
 
     def step(self) -> float:
-        t, settings = self._runtime.tables, self._runtime.settings
+        """One round: a batch of each chore that is due, so that none can starve another."""
         if self._lost_at is not None:
-            now = self.link.run(snapshots.read, t).now
-            if time.monotonic() - self._lost_at > settings.heartbeat_interval:
+            now = self.link.run(snapshots.read, self._runtime.tables).now
+            if time.monotonic() - self._lost_at > self._runtime.settings.heartbeat_interval:
                 self._reconnected_at = now
             self._lost_at = None
-        self._began = time.monotonic()
-        if not self._leads():
-            return self._election_interval
-        snapshot = self.link.run(snapshots.read, t)
-        swept = {timer: sweep.run(self.link, snapshot) for timer, sweep in self._sweeps.items()}
-        for job in swept[timers.LEASE]:
-            level = logging.ERROR if job.status in ("crashed", "failed") else logging.WARNING
-            log(level, "job.reclaimed", "its lease ran out", job_id=job.id, actor=job.actor, status=job.status)
-        for job in swept[timers.DEADLINE]:
-            log(logging.ERROR, "job.failed", ": ".join(PAST_DEADLINE[:2]), job_id=job.id, actor=job.actor)
-        if any(swept.values()):
-            self._runtime.soon(self._runtime.claimer.wake)
-            self.link.run(hints.notify, t, [hints.ALL_QUEUES])
-        rules, waker = self._runtime.config.viewer.rules, self._runtime.waker
-        ended = swept[timers.LEASE] + swept[timers.DEADLINE]
-        waker.wake(self.link, {gate for job in ended for gate in rules.places_of(job.actor, job.queue, job.lock_key)})
-        gates_in = waker.sweep(self.link)
-        if any(sweep.more for sweep in self._sweeps.values()):
-            return 0
-        longest = min(settings.sweep_interval, settings.heartbeat_interval, max(gates_in, 0))
-        return max(self.link.run(timers.next_due_in, t, timers.DELAY, snapshot.now, longest), _SHORTEST_REST)
+        self._snapshot = None
+        for chore in self.chores.values():
+            self._began = time.monotonic()
+            if self._began >= self._stand_at:
+                self._stand()
+            # One that is almost due joins in, so that an idle worker wakes once for all of them.
+            is_due = chore.due_at <= self._began + (_SHORTEST_REST if chore.name not in (CRON, PROMOTION) else 0)
+            if is_due and (self.leads or chore.name == CRON) and not self._stopping:
+                chore.run(self.link)
+        return max(0.0, min(self._stand_at, *(chore.due_at for chore in self.duties)) - time.monotonic())
 
     def failed(self) -> None:
         if self._lost_at is None and not self.link.is_open:
             self._lost_at = self._began
-        self._rewind()
-
-    def _rewind(self) -> None:
-        for sweep in self._sweeps.values():
-            sweep.rewind()
 
     def last_step(self) -> None:
-        if self._renew_at is not None:
+        if self.leads:
+            self.leads = False
             self.link.run(leader.resign, self._runtime.tables, self._runtime.profile.id)
+        self.scheduler.stop(self.link)
 
-    def _leads(self) -> bool:
-        runtime, now = self._runtime, time.monotonic()
-        led = self._renew_at is not None
-        if self._renew_at is not None and now < self._renew_at:
-            return True
-        leads = self.link.run(leader.lead, runtime.tables, runtime.profile.id, runtime.settings.leader_lease)
-        self._renew_at = now + runtime.settings.leader_lease / 4 if leads else None
-        if leads != led:
+    def _stand(self) -> None:
+        runtime, lease = self._runtime, self._runtime.settings.leader_lease
+        leads = self.link.run(leader.lead, runtime.tables, runtime.profile.id, lease)
+        self._stand_at = self._began + (lease / 4 if leads else self._election_interval)
+        if leads != self.leads:
             log(logging.INFO, "leader.elected" if leads else "leader.deposed", worker_id=runtime.profile.id)
-            self._rewind()  # Another leader's time has left the cursors far behind.
-        return leads
+            for chore in self.chores.values():
+                if chore.name != CRON:
+                    chore.begin()
+        self.leads = leads
+
+    def _sweep(self, timer: timers.Timer, sweep: DueSweep, link: Link, size: int) -> float:
+        runtime = self._runtime
+        snapshot = self._snapshot = self._snapshot or link.run(snapshots.read, runtime.tables)
+        if swept := sweep.run(link, snapshot, size):
+            runtime.soon(runtime.claimer.wake)
+            if timer is not timers.DELAY:
+                self._free_places(timer, swept)
+            link.run(hints.notify, runtime.tables, [hints.ALL_QUEUES])
+        if sweep.more:
+            return 0
+        if timer is not timers.DELAY:
+            return self._interval
+        return max(link.run(timers.next_due_in, runtime.tables, timer, snapshot.now, self._interval), _SHORTEST_REST)
+
+    def _free_places(self, timer: timers.Timer, jobs: list[sweeps.Swept]) -> None:
+        for job in jobs:
+            if timer is timers.LEASE:
+                level = logging.ERROR if job.status in ("crashed", "failed") else logging.WARNING
+                log(level, "job.reclaimed", "its lease ran out", job_id=job.id, actor=job.actor, status=job.status)
+            else:
+                log(logging.ERROR, "job.failed", ": ".join(PAST_DEADLINE[:2]), job_id=job.id, actor=job.actor)
+        rules = self._runtime.config.viewer.rules
+        gates = {gate for job in jobs for gate in rules.places_of(job.actor, job.queue, job.lock_key)}
+        self._runtime.waker.wake(self.link, gates)

@@ -23,9 +23,12 @@ from taskq_sa._policy.ids import new_ids
 from taskq_sa._policy.outcomes import Change
 from taskq_sa.actors import AnyActor
 from taskq_sa.errors import SchemaError
+from taskq_sa.schedules import Schedule
 from taskq_sa.settings import Settings
+from taskq_sa.worker import cron
 from taskq_sa.worker.child import Setup
 from taskq_sa.worker.children import Children
+from taskq_sa.worker.chores import PROMOTION
 from taskq_sa.worker.claimer import Claimer
 from taskq_sa.worker.config import Config
 from taskq_sa.worker.guard import LeaseGuard
@@ -56,13 +59,14 @@ class Plan:
     listen_engine: sa.Engine
     settings: Settings
     actors: dict[str, AnyActor]
+    schedules: dict[str, Schedule]
 
 
 class Runtime:
     """Only a worker that `owns_process` ever ends it."""
 
     def __init__(self, plan: Plan, *, owns_process: bool) -> None:
-        self.engine, self.actors = plan.engine, plan.actors
+        self.engine, self.actors, self.schedules = plan.engine, plan.actors, plan.schedules
         self.settings = settings = plan.settings
         self.tables = tables(settings.schema)
         self.owns_process = owns_process
@@ -78,6 +82,7 @@ class Runtime:
             concurrency=settings.concurrency,
             supervisor_grace=settings.supervisor_grace,
             actors={name: actor.__module__ for name, actor in plan.actors.items()},
+            schedules=list(plan.schedules),
         )
         self.claimant = Claimant(me, list(plan.actors), settings.lock_lease)
         self.stopping = False
@@ -108,7 +113,7 @@ class Runtime:
         """Check the schema and announce the worker. Raises if it cannot work."""
         try:
             await self.link.call(
-                lambda link: faults.with_retries(link.engine, _START_PATIENCE, lambda: link.run(self._register))
+                lambda link: faults.with_retries(link.engine, _START_PATIENCE, lambda: self._register(link))
             )
         except BaseException as error:
             await self.link.close()
@@ -163,7 +168,7 @@ class Runtime:
         elif self._until_idle and not self.ledger.runs:
             self.claimer.wake()
         if any(0 < change.delay < self.settings.sweep_interval for change in changes):
-            self.maintenance.wake()
+            self.maintenance.hurry(PROMOTION)
 
     def renewed(self, began: float) -> None:
         """From the heartbeat's thread."""
@@ -198,8 +203,13 @@ class Runtime:
         if not self.stopping and (why := self.shutdown.reason_to_recycle(self.claimer.jobs_started)):
             self.stop(why)
 
-    def _register(self, conn: sa.Connection) -> None:
-        version.require_usable(conn, self.tables)
+    def _register(self, link: Link) -> None:
+        link.run(version.require_usable, self.tables)
+        if self.schedules:
+            link.transact(cron.register, self.tables, self.schedules)
+        link.run(self._announce)
+
+    def _announce(self, conn: sa.Connection) -> None:
         snapshots.read(conn, self.tables)  # Begins the epoch. A worker that predates it would seem cut off.
         for name, module in workers.homes_elsewhere(conn, self.tables, self.profile).items():
             message = "a live worker has an actor of this name from another module, and either may run its jobs"

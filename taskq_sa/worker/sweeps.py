@@ -30,8 +30,8 @@ class DueSweep:
     def rewind(self) -> None:
         self._cursor.timeline.forget()
 
-    def run(self, link: Link, snapshot: Snapshot) -> list[Swept]:
-        cursor, size = self._cursor, self._settings.sweep_batch_size
+    def run(self, link: Link, snapshot: Snapshot, size: int) -> list[Swept]:
+        cursor = self._cursor
         if not cursor.follow(snapshot) or cursor.history.audit_is_due(time.monotonic()):
             link.run(self._begin_walk)
         self.more = len(cursor.found) >= size or link.run(self._find, snapshot, size)

@@ -15,6 +15,7 @@ from taskq_sa._db.link import Link
 from taskq_sa._policy import gates as policy
 from taskq_sa._policy.rules import ACTOR_CAP, ACTOR_RATE, QUEUE_CAP
 from taskq_sa.worker.admission import with_buckets
+from taskq_sa.worker.chores import GATES
 from taskq_sa.worker.threads import report
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ class Waker:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._woken = asyncio.Event()
         self._swept_up_to = ""
-        self._sweep_at = 0.0
         self._is_waking = False
 
     @property
@@ -50,8 +50,7 @@ class Waker:
         viewer = self._runtime.config.viewer
         self.add(kind + name for name in viewer.actors for kind in (ACTOR_CAP, ACTOR_RATE))
         self.add(QUEUE_CAP + name for name in viewer.queues)
-        self._sweep_at = 0.0  # For locks, and rates with keys.
-        self._runtime.maintenance.wake()
+        self._runtime.maintenance.hurry(GATES)  # For locks, and rates with keys.
 
     async def run(self) -> None:
         try:
@@ -63,19 +62,17 @@ class Waker:
             for timer in self._timers.values():
                 timer.cancel()
 
-    def sweep(self, link: Link) -> float:
+    def sweep(self, link: Link, size: int = _GATES_AT_A_TIME) -> float:
         """For the leader's thread: the backstop, for places freed by a cancel, a DELETE or a worker that then died.
 
         It goes round all gates in batches, and returns the seconds until the next.
         """
-        began = time.monotonic()
-        if began >= self._sweep_at:
-            batch = link.run(gates.awaited_after, self._runtime.tables, self._swept_up_to, _GATES_AT_A_TIME)
-            self._swept_up_to = batch[-1] if len(batch) == _GATES_AT_A_TIME else ""
-            self.wake(link, batch)
-            rest = (time.monotonic() - began) * _REST_PER_SECOND_SWEPT
-            self._sweep_at = began + (rest if self._swept_up_to else max(rest, self._runtime.settings.sweep_interval))
-        return self._sweep_at - time.monotonic()
+        began, size = time.monotonic(), min(size, _GATES_AT_A_TIME)
+        batch = link.run(gates.awaited_after, self._runtime.tables, self._swept_up_to, size)
+        self._swept_up_to = batch[-1] if len(batch) == size else ""
+        self.wake(link, batch)
+        rest = (time.monotonic() - began) * _REST_PER_SECOND_SWEPT
+        return rest if self._swept_up_to else max(rest, self._runtime.settings.sweep_interval)
 
     def wake(self, link: Link, changed: Collection[str]) -> None:
         """From any thread."""

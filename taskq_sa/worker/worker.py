@@ -13,23 +13,25 @@ from typing import Self, Unpack
 from taskq_sa._db import engines
 from taskq_sa._policy.stopping import KUBERNETES_GRACE
 from taskq_sa.errors import ConfigurationError
+from taskq_sa.schedules import Schedule
 from taskq_sa.settings import WorkerSettings, database_url, worker_settings
 from taskq_sa.worker import signals
-from taskq_sa.worker.discovery import ActorSource, find_actors
+from taskq_sa.worker.discovery import Source, discover
 from taskq_sa.worker.runtime import Plan, Runtime
 
 
 class Worker:
     """Runs the jobs of the given actors. `actors` may also hold modules or packages, or their names.
 
-    With no `queues`, it serves those that its actors declare.
+    It fires the `schedules`, and those in the modules. With no `queues`, it serves those that its actors declare.
     """
 
     def __init__(
         self,
         url_or_engine: engines.Source | None = None,
-        actors: ActorSource | Iterable[ActorSource] = (),
+        actors: Source | Iterable[Source] = (),
         *,
+        schedules: Iterable[Schedule] = (),
         queues: str | Iterable[str] | None = None,
         concurrency: int | None = None,
         schema: str | None = None,
@@ -40,13 +42,13 @@ class Worker:
         checked = worker_settings({**settings, "queues": queues, "concurrency": concurrency, "schema": schema})
         if checked.supervisor_grace is None and os.environ.get("KUBERNETES_SERVICE_HOST"):
             checked = dataclasses.replace(checked, supervisor_grace=KUBERNETES_GRACE)
-        found = find_actors(actors)
+        found = discover(actors, schedules)
         source = database_url() if url_or_engine is None else url_or_engine
         engine = engines.engine_for(source, checked, asynchronous=True)
         listen_engine = engine
         if checked.listen_url is not None:
             listen_engine = engines.engine_for(checked.listen_url, checked, asynchronous=True)
-        self._plan = Plan(source, engine, listen_engine, checked, found)
+        self._plan = Plan(source, engine, listen_engine, checked, found.actors, found.schedules)
         self._runtime: Runtime | None = None
         self._signals, self._is_told_to_stop = 0, False
         self._gone_at = math.inf

@@ -30,7 +30,6 @@ _MOST_ROWS, _MOST_BYTES = 250, 4 << 20
 # Smaller batches share the claims' connection. Larger ones get a second, which closes again when idle.
 _BUSY_BATCH, _SPARE_IDLE = 8, 2.0
 _RETRY = 0.1
-_REFUSED_DATA = ("22", "54")
 
 
 class Writer:
@@ -109,7 +108,7 @@ class Writer:
         try:
             return self._write(link, batch)
         except (sa.exc.DBAPIError, UnicodeError) as error:
-            if isinstance(error, sa.exc.DBAPIError) and not faults.sqlstate(error).startswith(_REFUSED_DATA):
+            if not faults.is_refused_value(error):
                 raise
             if len(batch) == 1:
                 run, outcome = batch[0]

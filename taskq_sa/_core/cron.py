@@ -1,0 +1,147 @@
+"""The rows of `cron_schedules`. Whoever changes one locks it, works out its next state, and saves that."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB, Insert, insert
+
+from taskq_sa._core.sql import NOW, Expression, Row, Select, array, const, interval, json_rows, param, unlocked, values
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.cron import Definition, Entry
+
+_STATE = tuple(field.name for field in dataclasses.fields(Entry))[1:]
+_JSON = ("payload", "options")
+
+
+class Upcoming(NamedTuple):
+    name: str
+    due_in: float
+    is_declared: bool
+    has_factory: bool
+
+
+class Found(NamedTuple):
+    entry: Entry
+    now: datetime
+    is_due: bool
+    last_is_unfinished: bool
+
+
+class RecentJob(NamedTuple):
+    seconds: float  # From its creation to its end, or until now.
+    is_finished: bool
+
+
+def upcoming(conn: sa.Connection, t: Tables, within: float) -> list[Upcoming]:
+    """The schedules that are due, or soon will be, longest due first."""
+    return [Upcoming(*row) for row in conn.execute(_upcoming(t), values(within=within))]
+
+
+def read(conn: sa.Connection, t: Tables, names: Collection[str] | None = None) -> list[Found]:
+    rows = _select(t) if names is None else _named(t)
+    return list(map(_found, conn.execute(rows, values(names=list(names or ())))))
+
+
+def lock(conn: sa.Connection, t: Tables, names: Collection[str], *, wait: bool) -> list[Found]:
+    """Without `wait`, it passes over rows that somebody holds."""
+    return list(map(_found, conn.execute(_lock(t, wait), values(names=list(names)))))
+
+
+def create(conn: sa.Connection, t: Tables, entries: Sequence[Entry]) -> None:
+    """Passes over names that are taken."""
+    in_order = sorted(entries, key=lambda entry: entry.name)  # So that workers that start together cannot deadlock.
+    conn.execute(_insert(t).on_conflict_do_nothing(), _rows(in_order, True))
+
+
+def save(conn: sa.Connection, t: Tables, entries: Sequence[Entry], *, redefined: bool = False) -> None:
+    if entries:
+        conn.execute(_save(t, redefined), _rows(entries, redefined))
+
+
+def delete(conn: sa.Connection, t: Tables, name: str) -> bool:
+    return bool(conn.execute(sa.delete(t.schedules).where(t.schedules.c.name == name)).rowcount)
+
+
+def clock(conn: sa.Connection) -> datetime:
+    now: datetime = conn.execute(sa.select(NOW)).scalar_one()
+    return now.astimezone(UTC)
+
+
+def declared_by_live_workers(conn: sa.Connection, t: Tables) -> set[str]:
+    worker = t.workers.c
+    return set(conn.scalars(sa.select(func.unnest(worker.schedules)).where(worker.expires_at > NOW).distinct()))
+
+
+def recent_jobs(conn: sa.Connection, t: Tables, ids: Collection[str]) -> dict[str, RecentJob]:
+    job = t.jobs.c
+    seconds = func.extract("epoch", func.coalesce(job.finished_at, NOW) - job.created_at).cast(sa.Double)
+    rows = sa.select(job.id.cast(sa.Text), seconds, job.finished_at.is_not(None))
+    among = job.id == sa.any_(array("ids", sa.Text).cast(ARRAY(sa.Uuid)))
+    return {row[0]: RecentJob(*row[1:]) for row in conn.execute(rows.where(among), values(ids=list(ids)))}
+
+
+def _found(row: Row) -> Found:
+    fields: dict[str, Any] = {
+        name: value.astimezone(UTC) if isinstance(value, datetime) else value for name, value in row._asdict().items()
+    }
+    fields["recent_jobs"] = tuple(fields["recent_jobs"])
+    entry = Entry(Definition._make(map(fields.get, Definition._fields)), *(fields[name] for name in _STATE))
+    return Found(entry, fields["now"], bool(row.is_due), bool(row.last_is_unfinished))
+
+
+def _rows(entries: Sequence[Entry], with_job: bool) -> dict[str, object]:
+    left_out = {} if with_job else dict.fromkeys(_JSON)
+    rows = [{**vars(entry), "definition": None, **entry.definition._asdict(), **left_out} for entry in entries]
+    return values(schedules=json.dumps(rows, default=datetime.isoformat))
+
+
+@cache
+def _upcoming(t: Tables) -> Select:
+    row = t.schedules.c
+    due_in = func.extract("epoch", row.due_at - NOW).cast(sa.Double)
+    soon = row.due_at <= NOW + interval(param("within", sa.Double))
+    return (
+        sa.select(row.name, due_in, row.declared.is_not(None), row.payload.is_(None)).where(soon).order_by(row.due_at)
+    )
+
+
+@cache
+def _select(t: Tables) -> Select:
+    row, job = t.schedules.c, t.jobs.c
+    as_text: dict[str, Any] = {**dict.fromkeys(("id", *_JSON), sa.Text), "recent_jobs": ARRAY(sa.Text)}
+    names = (*Definition._fields, *_STATE)
+    columns = (row[name].cast(as_text[name]).label(name) if name in as_text else row[name] for name in names)
+    last = sa.select(job.finished_at.is_(None)).where(row.skip_if_unfinished, job.id == row.recent_jobs[const(1)])
+    extras = NOW.label("now"), (row.due_at <= NOW).label("is_due"), last.scalar_subquery().label("last_is_unfinished")
+    return sa.select(*columns, *extras).order_by(row.name)
+
+
+@cache
+def _named(t: Tables) -> Select:
+    return _select(t).where(t.schedules.c.name == sa.any_(array("names", sa.Text)))
+
+
+@cache
+def _lock(t: Tables, wait: bool) -> Select:
+    return _named(t).with_for_update(key_share=True) if wait else unlocked(_named(t))
+
+
+@cache
+def _insert(t: Tables) -> Insert:
+    kinds = {name: t.schedules.c[name].type for name in (*Definition._fields, *_STATE)}
+    given = json_rows("schedules", **kinds | dict.fromkeys((*_JSON, "name", "actor"), sa.Text))
+    columns: list[Expression] = [column.cast(JSONB) if column.name in _JSON else column for column in given.c]
+    return insert(t.schedules).from_select(list(kinds), sa.select(*columns))
+
+
+@cache
+def _save(t: Tables, redefined: bool) -> Insert:
+    """An upsert finds each row by its index, which a join with the given rows might not."""
+    new, names = _insert(t), (*_STATE[2:], *(Definition._fields if redefined else ["actor"]))
+    return new.on_conflict_do_update(index_elements=["name"], set_={name: new.excluded[name] for name in names})

@@ -1,0 +1,128 @@
+"""Clearing out what is no longer needed. Each statement is one batch, and passes over locked rows."""
+
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy import func
+from sqlalchemy.dialects.postgresql import insert
+
+from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Select, among, const, interval, param, values
+from taskq_sa._core.tables import Tables
+
+_LIMIT = param("limit", sa.Integer)
+_LONG_AGO = NOW - interval(param("keep", sa.Double))
+
+
+class Cleared(NamedTuple):
+    jobs: int
+    reached: datetime  # Before this, only jobs that had to be passed over are left.
+
+
+def prune(
+    conn: sa.Connection, t: Tables, status: str, keep: float, since: datetime, limit: int, *, archive: bool
+) -> Cleared:
+    """Archive or delete the jobs with this status that ended more than `keep` seconds ago, and not before `since`."""
+    return Cleared(*conn.execute(_prune(t, archive), values(status=status, keep=keep, since=since, limit=limit)).one())
+
+
+def expire(conn: sa.Connection, t: Tables, status: str, keep: float, since: datetime, limit: int) -> Cleared:
+    return Cleared(*conn.execute(_expire(t), values(status=status, keep=keep, since=since, limit=limit)).one())
+
+
+def clear_orphans(conn: sa.Connection, t: Tables, table: sa.Table, after: UUID, limit: int) -> UUID | None:
+    """Delete the history of jobs that were deleted by hand. Returns how far it looked, or None at the table's end."""
+    last: UUID | None = conn.scalar(_clear_orphans(t, table), values(after=after, limit=limit))
+    return last
+
+
+def clear_workers(conn: sa.Connection, t: Tables, keep: float, limit: int) -> int:
+    return conn.execute(_clear_workers(t), values(keep=keep, limit=limit)).rowcount
+
+
+def clear_buckets(conn: sa.Connection, t: Tables, after: str, limit: int) -> str | None:
+    """A bucket that has filled up again is the same as none. Returns how far it looked, or None at the end."""
+    last: str | None = conn.scalar(_clear_buckets(t), values(after=after, limit=limit))
+    return last
+
+
+def histories(t: Tables) -> tuple[sa.Table, ...]:
+    return t.attempts, t.events, t.steps
+
+
+def _delete(table: sa.Table, rows: Select) -> sa.Delete:
+    """`rows` selects no column yet."""
+    ctid: Expression = sa.literal_column("ctid")
+    return sa.delete(table).where(among(ctid, rows.add_columns(ctid).with_for_update(skip_locked=True)))
+
+
+def _oldest(table: sa.Table, at: Expression, *conditions: Expression) -> sa.Delete:
+    old = table.c.status == param("status", sa.Text), at >= param("since", TIMESTAMP), at <= _LONG_AGO
+    return _delete(table, sa.select().select_from(table).where(*old, *conditions).order_by(at).limit(_LIMIT))
+
+
+def _cleared(at: Expression, *alongside: Any) -> Select:
+    reached = sa.case((func.count() == _LIMIT, func.max(at)), else_=_LONG_AGO)
+    return sa.select(func.count(), reached).add_cte(*(statement.cte() for statement in alongside))
+
+
+def _without_history(t: Tables, gone: sa.CTE) -> list[sa.Delete]:
+    return [sa.delete(table).where(among(table.c.job_id, sa.select(gone.c.id))) for table in histories(t)]
+
+
+@cache
+def _prune(t: Tables, archive: bool) -> Select:
+    job = t.jobs.c
+    # A job holds its unique key for the whole period, and an abandoned one its lock while its code runs.
+    holds_nothing = func.coalesce(func.greatest(job.unique_expires_at, job.lock_expires_at) <= NOW, sa.true())
+    names = [column.name for column in t.archive.c if column.name in job] if archive else ["id", "finished_at"]
+    gone = _oldest(t.jobs, job.finished_at, holds_nothing).returning(*(job[name] for name in names)).cte("gone")
+    if not archive:
+        return _cleared(gone.c.finished_at, *_without_history(t, gone))
+    copy = insert(t.archive).from_select([*names, "archived_at"], sa.select(gone, NOW))
+    # A producer that chooses its own ids may use one again.
+    replaced = {column.name: column for column in copy.excluded if column.name != "id"}
+    return _cleared(gone.c.finished_at, copy.on_conflict_do_update(index_elements=["id"], set_=replaced))
+
+
+@cache
+def _expire(t: Tables) -> Select:
+    old = t.archive.c
+    gone = _oldest(t.archive, old.archived_at).returning(old.id, old.archived_at).cte("gone")
+    return _cleared(gone.c.archived_at, *_without_history(t, gone))
+
+
+def _walk(table: sa.Table, key: Expression) -> sa.CTE:
+    return sa.select(key.label("key")).where(key > param("after", key.type)).order_by(key).limit(_LIMIT).cte("looked")
+
+
+def _last_if_full(looked: sa.CTE, delete: sa.Delete) -> Select:
+    return sa.select(looked.c.key).offset(_LIMIT - const(1)).add_cte(delete.cte())
+
+
+@cache
+def _clear_orphans(t: Tables, table: sa.Table) -> Select:
+    looked = _walk(table, table.c.job_id)
+    # As subqueries with a value, these stay one lookup for each id.
+    owners = (sa.select(each.c.id).where(each.c.id == looked.c.key).scalar_subquery() for each in (t.jobs, t.archive))
+    orphans = sa.select(looked.c.key).where(func.coalesce(*owners).is_(None))
+    return _last_if_full(looked, _delete(table, sa.select().where(among(table.c.job_id, orphans))))
+
+
+@cache
+def _clear_buckets(t: Tables) -> Select:
+    bucket, looked = t.buckets.c, _walk(t.buckets, t.buckets.c.gate)
+    is_idle = func.greatest(bucket.full_at, bucket.held_until) < func.extract("epoch", NOW)
+    rows = sa.select().where(among(bucket.gate, sa.select(looked.c.key)), is_idle)
+    return _last_if_full(looked, _delete(t.buckets, rows))
+
+
+@cache
+def _clear_workers(t: Tables) -> sa.Delete:
+    worker, job = t.workers.c, t.jobs.c
+    # Its row says whether its jobs are to blame for their lost leases, so it outlasts them.
+    owners = sa.select(job.locked_by_worker).where(job.status == const("running"), job.lock_expires_at <= NOW)
+    owns_jobs = func.coalesce(among(worker.id, owners.order_by(job.lock_expires_at)), sa.false())
+    return _delete(t.workers, sa.select().where(worker.expires_at < _LONG_AGO, ~owns_jobs).limit(_LIMIT))

@@ -1,0 +1,162 @@
+"""When a schedule fires: cron expressions in a time zone, and plain intervals. All instants are in UTC."""
+
+import re
+import zoneinfo
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import lru_cache
+from itertools import count, islice, takewhile
+
+from cronsim import CronSim, CronSimError
+
+from taskq_sa import _checks
+from taskq_sa.errors import InvalidArgument
+
+_EVERY = "@every "
+_SHORTEST_INTERVAL = 0.1
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MINUTE = timedelta(minutes=1)
+_LONGEST_SHIFT = timedelta(hours=3)
+_NAMED = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_LONG_NAMES = re.compile(
+    r"\b(MONDAY|TUESDAY|WEDNESDAY|THURSDAY|FRIDAY|SATURDAY|SUNDAY"
+    r"|JANUARY|FEBRUARY|MARCH|APRIL|JUNE|JULY|AUGUST|SEPTEMBER|OCTOBER|NOVEMBER|DECEMBER)\b"
+)
+
+
+class Interval:
+    """Counted from 1970 in UTC, so that every worker and every deploy agrees on the slots."""
+
+    def __init__(self, seconds: float) -> None:
+        self._step = timedelta(seconds=seconds)
+
+    def after(self, instant: datetime) -> Iterator[datetime]:
+        return (_EPOCH + n * self._step for n in count((instant - _EPOCH) // self._step + 1))
+
+    def pass_over(self, instant: datetime, through: datetime, effort: int) -> tuple[int, datetime]:
+        first, last = ((each - _EPOCH) // self._step for each in (instant, through))
+        return (last - first, _EPOCH + last * self._step) if last > first else (0, instant)
+
+
+class Cron:
+    """cronsim matches wall-clock minutes. Zones and seconds are added here, so that both forms shift alike."""
+
+    def __init__(self, fields: list[str], zone: tzinfo) -> None:
+        self._zone, self._by_minute = zone, " ".join(fields[-5:])
+        self._has_fixed_hours = not fields[-4].startswith("*")
+        self._seconds = [timedelta(seconds=n) for n in sorted(CronSim(" ".join(fields), _EPOCH).seconds)]
+
+    def after(self, instant: datetime) -> Iterator[datetime]:
+        slots = (minute + second for minute in self._minutes_from(instant) for second in self._seconds)
+        return (slot for slot in slots if slot > instant)
+
+    def pass_over(self, instant: datetime, through: datetime, effort: int) -> tuple[int, datetime]:
+        """How many slots follow `instant` up to `through`, and the last. It stops early after `effort` minutes."""
+        passed, last = 0, instant
+        for minute in islice(takewhile(through.__ge__, self._minutes_from(instant)), effort):
+            low, high = (bisect_right(self._seconds, edge - minute) for edge in (instant, through))
+            if high > low:
+                passed, last = passed + high - low, minute + self._seconds[high - 1]
+        return passed, last
+
+    def _minutes_from(self, instant: datetime) -> Iterator[datetime]:
+        """The matching minutes, from the one that holds the instant."""
+        last = instant.replace(second=0, microsecond=0) - _MINUTE
+        # If clocks are about to go back, wall times that have passed will come again.
+        offset = min(each.astimezone(self._zone).utcoffset() or timedelta() for each in (last, last + _LONGEST_SHIFT))
+        for minute in self._instants(CronSim(self._by_minute, (last + offset).replace(tzinfo=None))):
+            if minute > last:
+                yield (last := minute)
+
+    def _instants(self, wall_times: Iterator[datetime]) -> Iterator[datetime]:
+        """Fixed hours come once a day: a repeated time at its first pass, a skipped one at the end of the gap."""
+        second_passes: deque[datetime] = deque()
+        for wall in wall_times:
+            first, second = self._passes(wall)
+            if first > second and not self._has_fixed_hours:
+                continue
+            while first > second:
+                first, second = self._passes(wall := wall + _MINUTE)
+            while second_passes and second_passes[0] < first:
+                yield second_passes.popleft()
+            yield first
+            if second > first and not self._has_fixed_hours:
+                second_passes.append(second)
+
+    def _passes(self, wall: datetime) -> tuple[datetime, datetime]:
+        """Equal for an ordinary time, rising for one that is repeated, and falling for one that is skipped."""
+        local = wall.replace(tzinfo=self._zone)
+        return local.astimezone(UTC), local.replace(fold=1).astimezone(UTC)
+
+
+Timetable = Interval | Cron
+
+
+@lru_cache(maxsize=4096)
+def timetable(expression: str, timezone: str) -> Timetable:
+    """From the stored forms, which an operator may have edited by hand."""
+    expression = checked_expression(expression)
+    if expression.startswith(_EVERY):
+        return Interval(float(expression.removeprefix(_EVERY).removesuffix("s")))
+    return Cron(_fields(expression), zoneinfo.ZoneInfo(checked_zone(timezone)))
+
+
+def checked_expression(when: object) -> str:
+    """The stored form of a cron expression, a name such as @daily, or an interval."""
+    if not isinstance(when, str):
+        return _every(when)
+    if len(when) > 1000:
+        raise InvalidArgument("a cron expression must be at most 1,000 characters long")
+    text = " ".join(when.split())
+    if interval := re.fullmatch(r"(?:@?every (.*))|([-\d.]+( ?[a-z]+( ?[\d.]+ ?[a-z]+)*)?)", text.lower()):
+        return _every(interval[1] or interval[2])
+    fields = _fields(text)
+    if len(fields) not in (5, 6):
+        raise InvalidArgument(
+            f"{_checks.shown(when)} is not a schedule; give five cron fields such as '30 2 * * MON', six with the "
+            f"seconds first, an interval such as '90s', or one of {', '.join(_NAMED)}"
+        )
+    try:
+        fires = next(Cron(fields, UTC).after(datetime.now(UTC)), None)
+    except CronSimError as error:
+        field = str(error).removeprefix("Bad ")
+        raise InvalidArgument(f"the cron expression {_checks.shown(when)} has an impossible {field}") from None
+    if fires is None:
+        raise InvalidArgument(f"the cron expression {_checks.shown(when)} never fires")
+    return text.lower() if text.startswith("@") else text
+
+
+def checked_zone(zone: object) -> str:
+    name = "UTC" if zone is UTC else zone.key if isinstance(zone, zoneinfo.ZoneInfo) else zone
+    found = _zones().get(name.strip().lower().replace(" ", "_")) if isinstance(name, str) else None
+    if found is None:
+        raise InvalidArgument(f"unknown time zone {_checks.shown(zone)}; give an IANA name such as 'Europe/Berlin'")
+    return found
+
+
+@lru_cache(maxsize=1)
+def _zones() -> dict[str, str]:
+    # The first differs from host to host.
+    return {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime", "Factory"}}
+
+
+def _every(duration: object) -> str:
+    seconds = _checks.seconds("a schedule's interval", duration, positive=True)
+    if seconds < _SHORTEST_INTERVAL:
+        raise InvalidArgument(f"a schedule's interval must be at least {_SHORTEST_INTERVAL} s, not {seconds:g} s")
+    return f"{_EVERY}{round(seconds, 3):.15g}s"
+
+
+def _fields(expression: str) -> list[str]:
+    text = _LONG_NAMES.sub(lambda name: name[0][:3], _NAMED.get(expression.lower(), expression).upper())
+    return re.sub(r"(?<!SUN)-SUN\b", "-7", text).replace("?", "*").split()

@@ -1,0 +1,91 @@
+"""One recurring piece of maintenance: when it is next due, how large its batch is, and how it has fared."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from taskq_sa._codec import failures
+from taskq_sa._db import faults
+from taskq_sa._db.link import Link
+from taskq_sa._log import log
+from taskq_sa._policy.breaker import Breaker
+
+CRON, PROMOTION, GATES = "cron", "scheduled_to_pending", "blocked_to_pending"
+
+Work = Callable[[Link, int], float]  # Does one batch of at most this size, and returns the seconds until the next.
+
+
+class Stamp(NamedTuple):
+    """One moment on two ledgers. The wall clock's is only ever shown; every age comes from the monotonic one."""
+
+    wall: float
+    monotonic: float
+
+    @classmethod
+    def now(cls) -> "Stamp":
+        return cls(time.time(), time.monotonic())
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.monotonic
+
+
+class Chore:
+    def __init__(
+        self, name: str, work: Work, interval: float, size: int, rewind: Callable[[], None] = lambda: None
+    ) -> None:
+        self.name, self.interval, self._work, self._rewind = name, interval, work, rewind
+        self.breaker = Breaker(size, interval)
+        self.began = Stamp.now()
+        self.succeeded: Stamp | None = None
+        self.timeouts = self.errors = 0
+        self._due_at = self._rests_until = -math.inf
+        self._is_hurried = False
+
+    @property
+    def due_at(self) -> float:
+        return max(-math.inf if self._is_hurried else self._due_at, self._rests_until)
+
+    def hurry(self) -> None:
+        """From any thread. It does not cut short the rest after a failure."""
+        self._is_hurried = True
+
+    def begin(self) -> None:
+        """This worker takes the chore on, perhaps after another has had it for a long time."""
+        self.began, self.succeeded = Stamp.now(), None
+        self._due_at = -math.inf
+        self._rewind()
+
+    def run(self, link: Link) -> None:
+        """Raises only if the connection is lost."""
+        began, size, self._is_hurried = time.monotonic(), self.breaker.size, False
+        try:
+            self._due_at = self._work(link, size) + time.monotonic()
+        except Exception as error:
+            self._due_at = -math.inf
+            self._rewind()
+            self._failed(link, error, time.monotonic() - began)
+            if faults.is_disconnect(error) and not link.is_open:
+                raise
+        else:
+            self.succeeded = Stamp.now()
+            self.breaker.succeeded()
+        if size != self.breaker.size and (self.breaker.size < size or self.breaker.size == self.breaker.configured):
+            level, event = (logging.WARNING, "degraded") if self.breaker.size < size else (logging.INFO, "recovered")
+            log(level, f"sweep.{event}", sweep=self.name, batch_size=self.breaker.size)
+
+    def _failed(self, link: Link, error: Exception, seconds: float) -> None:
+        if faults.is_timeout(error) or link.timed_out:
+            self.timeouts += 1
+            rest = self.breaker.timed_out(seconds)
+            log(logging.WARNING, "sweep.timed_out", faults.describe(error), sweep=self.name, retry_in=round(rest, 1))
+        elif faults.is_disconnect(error) and not link.is_open:
+            return
+        else:
+            self.errors += 1
+            rest = self.breaker.errored()
+            trace = None if faults.sqlstate(error) else failures.describe(error).traceback
+            log(logging.ERROR, "sweep.failed", faults.describe(error), traceback=trace, sweep=self.name, retry_in=rest)
+        self._rests_until = time.monotonic() + rest

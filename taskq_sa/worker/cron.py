@@ -1,0 +1,166 @@
+"""Firing schedules. Every worker fires those that it declares and those made at run time, so none needs a leader."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import sqlalchemy as sa
+
+from taskq_sa._core import cron, hints
+from taskq_sa._core.tables import Tables
+from taskq_sa._db.link import Link
+from taskq_sa._log import log, log_sparingly
+from taskq_sa._policy.cron import DropReason, Entry
+from taskq_sa._policy.ids import new_ids
+from taskq_sa.schedules import Schedule
+from taskq_sa.worker.factories import FactoryCall
+from taskq_sa.worker.firing import HOLD_MARGIN, Firing
+
+if TYPE_CHECKING:
+    from taskq_sa.worker.runtime import Runtime
+
+T = TypeVar("T")
+
+_LOCKED_REST = 0.25
+_CONTENDED_AFTER = 2.0  # Another worker's tick holds a row for far less.
+
+
+def register(conn: sa.Connection, t: Tables, schedules: Mapping[str, Schedule]) -> None:
+    """In the caller's transaction. It locks only the rows that it has to change."""
+
+    def deployed(rows: list[cron.Found]) -> list[Entry]:
+        pairs = ((row.entry, row.entry.deployed(schedules[row.entry.name]._definition, row.now)) for row in rows)
+        return [after for before, after in pairs if after != before]
+
+    rows, now = cron.read(conn, t, schedules), cron.clock(conn)
+    if missing := schedules.keys() - {row.entry.name for row in rows}:
+        new = zip(new_ids(len(missing)), missing, strict=True)
+        cron.create(conn, t, [Entry.new(*each, schedules[each[1]]._definition, now, declared=True) for each in new])
+        rows = cron.read(conn, t, schedules)  # Another worker may have been first, with other code.
+    if stale := deployed(rows):
+        cron.save(conn, t, deployed(cron.lock(conn, t, [entry.name for entry in stale], wait=True)), redefined=True)
+
+
+class Scheduler:
+    """Factories are called one at a time. Once a tick's budget is spent, the next begins without the slow one."""
+
+    def __init__(self, runtime: Runtime, wake: Callable[[], None]) -> None:
+        self._runtime, self._settings, self._schedules = runtime, runtime.settings, runtime.schedules
+        self._loop, self._wake = asyncio.get_running_loop(), wake
+        self._calls: dict[str, FactoryCall] = {}
+        self._overrunning: dict[str, FactoryCall] = {}  # Timed out, in a thread that goes on.
+        self._turn: FactoryCall | None = None  # The call that this tick waits for.
+        self._tick_ends_at: float | None = None
+        self._seconds_taken: dict[str, float] = {}
+        self._deferred: Counter[str] = Counter()
+        self._locked: dict[str, tuple[float, float]] = {}  # When each was first and last found locked.
+        self.is_busy = True
+        self.skipped_slots: Counter[tuple[str | None, DropReason]] = Counter()
+        self.deferrals: Counter[str | None] = Counter()
+        self.lock_contention = 0
+
+    def step(self, link: Link, most: int) -> float:
+        self._finish_calls(link)
+        longest, now = self._settings.sweep_interval, time.monotonic()
+        ours = [row for row in link.run(cron.upcoming, self._runtime.tables, longest) if self._can_fire(row)]
+        self._locked = {row.name: self._locked[row.name] for row in ours if row.name in self._locked}
+        due = [row for row in ours if row.due_in <= 0 and not self._rests(row.name, now)]
+        if stored := [row.name for row in due if not row.has_factory][:most]:
+            self._commit(link, Firing.fire, stored, most)
+        made = [row.name for row in due if row.has_factory and row.name not in self._calls]
+        is_waiting = self._call_factory(link, made)
+        self.is_busy = bool(due or self._calls)
+        if stored or (made and not is_waiting):
+            return 0
+        now = time.monotonic()
+        waits = [longest, *(row.due_in if row.due_in > 0 else _LOCKED_REST for row in ours)]
+        waits += [call.gives_up_at - now if not call.has_result else _LOCKED_REST for call in self._calls.values()]
+        return min(*waits, self._tick_ends_at - now if is_waiting and self._tick_ends_at else longest)
+
+    def failed(self) -> None:
+        self.is_busy = False  # A worker that runs until idle must not wait for a retry.
+
+    def stop(self, link: Link) -> None:
+        """Another worker need not wait for the holds of this one to run out."""
+        for call in self._calls.values():
+            self._commit(link, Firing.finish, call, give_back=not call.has_result)
+            call.cancel()
+
+    def _can_fire(self, row: cron.Upcoming) -> bool:
+        own = self._schedules.get(row.name)
+        return bool(own and own._factory) if row.has_factory else bool(own) or not row.is_declared
+
+    def _rests(self, name: str, now: float) -> bool:
+        return name in self._locked and now < self._locked[name][1] + _LOCKED_REST
+
+    def _finish_calls(self, link: Link) -> None:
+        for name, call in list(self._calls.items()):
+            if not call.has_result:
+                continue
+            self._commit(link, Firing.finish, call)
+            if name not in self._locked or time.monotonic() > call.gives_up_at + HOLD_MARGIN:
+                self._calls.pop(name).cancel()
+                self._seconds_taken[name] = min(call.ended_at, call.gives_up_at) - call.began_at
+                if call.is_running:
+                    self._overrunning.setdefault(name, call)
+
+    def _call_factory(self, link: Link, due: list[str]) -> bool:
+        """Start the next one's call. Returns whether those that are due must wait for one that runs."""
+        now, is_taken = time.monotonic(), bool(self._turn and not self._turn.has_result)
+        if not (due or is_taken):
+            self._tick_ends_at = None
+        if not due:
+            return False
+        if self._tick_ends_at is None or now >= self._tick_ends_at:
+            if self._turn and self._turn.ended_at - self._turn.began_at >= self._settings.cron_tick_budget / 2:
+                self._defer(link, due, self._turn)
+            self._tick_ends_at, self._turn = now + self._settings.cron_tick_budget, None
+        elif is_taken:
+            return True
+        name = min(due, key=lambda name: (-self._deferred[name], self._seconds_taken.get(name, 0.0)))
+        del self._deferred[name]
+        if held := self._commit(link, Firing.hold, name):
+            call = self._calls[name] = FactoryCall(
+                self._schedules[name], *held, self._settings.cron_payload_factory_timeout
+            )
+            # A factory that hangs must not gather threads. Its slot times out again, without a second call.
+            if name not in self._overrunning or not self._overrunning[name].is_running:
+                self._overrunning.pop(name, None)
+                self._turn = call
+                call.start(self._loop, self._wake)
+        return False
+
+    def _defer(self, link: Link, due: list[str], slow: FactoryCall) -> None:
+        if peers := [name for name in due if name != slow.schedule.name]:
+            self._deferred.update(peers)
+            self.deferrals.update(
+                row.entry.definition.actor for row in link.run(cron.read, self._runtime.tables, peers)
+            )
+            message = "a slow factory used up the tick's budget"
+            log(logging.WARNING, "cron.deferred", message, slow=slow.schedule.name, deferred=len(peers))
+
+    def _commit(self, link: Link, action: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        runtime, firing = self._runtime, Firing(self._runtime.tables, self._settings)
+        result = link.transact(lambda conn: action(firing, conn, *args, **kwargs))
+        firing.report()
+        self.skipped_slots += firing.dropped
+        self._note_locks(firing)
+        if firing.queues:
+            runtime.soon(runtime.claimer.wake)
+            link.run(hints.notify, runtime.tables, firing.queues)
+        return result
+
+    def _note_locks(self, firing: Firing) -> None:
+        now = time.monotonic()
+        for name in firing.asked - firing.locked:
+            self._locked.pop(name, None)
+        for name in firing.locked:
+            since, _ = self._locked[name] = self._locked.get(name, (now,))[0], now
+            if now - since >= _CONTENDED_AFTER:
+                self.lock_contention += 1
+                log_sparingly(logging.WARNING, "cron.locked", f"another transaction holds the due schedule {name}")

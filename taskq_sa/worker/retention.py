@@ -1,0 +1,96 @@
+"""The sweeps that keep the tables small."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from uuid import UUID
+
+from taskq_sa._core import retention
+from taskq_sa._core.tables import Tables
+from taskq_sa._db.link import Link
+from taskq_sa._policy.due_cursor import BEGINNING
+from taskq_sa._policy.history import History
+from taskq_sa.settings import Settings
+from taskq_sa.worker.chores import Chore
+
+_IDLE_INTERVALS = 10  # With nothing to do, these sweeps come this many times less often than the urgent ones.
+_LEASES_TO_KEEP_WORKERS = 60
+
+Clear = Callable[[Link, str, float, datetime, int], retention.Cleared]
+
+
+def chores(t: Tables, settings: Settings) -> list[Chore]:
+    interval, size = _IDLE_INTERVALS * settings.sweep_interval, settings.sweep_batch_size
+
+    def prune(link: Link, status: str, keep: float, since: datetime, limit: int) -> retention.Cleared:
+        archive = settings.archive_retention[status] > 0
+        return link.run(retention.prune, t, status, keep, since, limit, archive=archive)
+
+    def expire(link: Link, status: str, keep: float, since: datetime, limit: int) -> retention.Cleared:
+        return link.run(retention.expire, t, status, keep, since, limit)
+
+    def clear_workers(link: Link, limit: int) -> float:
+        keep = _LEASES_TO_KEEP_WORKERS * settings.lock_lease
+        return 0 if link.run(retention.clear_workers, t, keep, limit) == limit else interval
+
+    leftovers = _Leftovers(t, interval)
+    works = {
+        "prune": _ByAge(prune, settings.retention, interval).step,
+        "archive_expiry": _ByAge(expire, settings.archive_retention, interval).step,
+        "stale_workers": clear_workers,
+        "idle_buckets": leftovers.clear_buckets,
+        "orphaned_history": leftovers.clear_orphans,
+    }
+    return list(map(partial(Chore, interval=interval, size=size), works, works.values()))
+
+
+class _ByAge:
+    """Goes forward in time for each status, since vacuum may be unable to remove what lies behind.
+
+    Now and then it starts over, for the jobs that it had to pass: those that were locked, or still held a key.
+    """
+
+    def __init__(self, clear: Clear, periods: Mapping[str, float], interval: float) -> None:
+        self._clear, self._interval = clear, interval
+        self._periods = {status: keep for status, keep in periods.items() if keep < math.inf}
+        self._reached: dict[str, datetime] = {}
+        self._turns: list[str] = []
+        self._audit: History[int] = History()
+
+    def step(self, link: Link, size: int) -> float:
+        began = time.monotonic()
+        if not self._turns:
+            self._turns = list(self._periods)
+        if self._audit.audit_is_due(began):
+            self._reached.clear()
+            self._audit.restart(began)
+            self._turns = list(self._periods)
+        if self._turns:
+            status = self._turns.pop(0)
+            since = self._reached.get(status)
+            cleared = self._clear(link, status, self._periods[status], since or BEGINNING[0], size)
+            self._reached[status] = cleared.reached
+            self._turns += [status] * (cleared.jobs == size)
+            if since is None:
+                self._audit.charge(time.monotonic() - began)
+        return 0 if self._turns else self._interval
+
+
+class _Leftovers:
+    """Goes round tables that have no index on what it looks for."""
+
+    def __init__(self, t: Tables, interval: float) -> None:
+        self._tables, self._interval = t, interval
+        self._gate = ""
+        self._job_ids = dict.fromkeys(retention.histories(t), UUID(int=0))
+
+    def clear_buckets(self, link: Link, size: int) -> float:
+        self._gate = link.run(retention.clear_buckets, self._tables, self._gate, size) or ""
+        return self._interval / 100 if self._gate else self._interval
+
+    def clear_orphans(self, link: Link, size: int) -> float:
+        for table, after in self._job_ids.items():
+            self._job_ids[table] = link.run(retention.clear_orphans, self._tables, table, after, size) or UUID(int=0)
+        return self._interval
