@@ -7,7 +7,7 @@ import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -91,4 +91,5 @@ PGQUEUER = Contender(
     succeeded="SELECT count(DISTINCT job_id) FROM pgqueuer_log WHERE status = 'successful'",
     requirements=("pgqueuer==1.6.0", "asyncpg==0.32.0", "uvloop==0.24.0"),
 )
+OBSERVED = replace(TASKQ, name="observed", program="taskq_observed")
 CONTENDERS = (TASKQ, PGQUEUER)

@@ -18,7 +18,7 @@ _POLL, _OUTCOME_PATIENCE = 0.001, 60.0
 
 
 def measure(server: Server, contenders: Sequence[Contender], jobs: int, concurrency: int, runs: int) -> dict[str, Any]:
-    """Ratios are the first contender's rate over each other's."""
+    """Ratios are each of our rates over each peer's."""
     rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for run in range(runs):
         first = run % len(contenders)  # Take turns, in case going first or last matters.
@@ -27,13 +27,13 @@ def measure(server: Server, contenders: Sequence[Contender], jobs: int, concurre
             rates[contender.name].append(rate)
             click.echo(f"run {run + 1}/{runs}  {contender.name:<10} {rate:>8,.0f} jobs/s", err=True)
 
-    ours, *peers = rates
     summaries = {name: _summary(values) for name, values in rates.items()}
-    ratios = {peer: _ratio(rates[ours], rates[peer]) for peer in peers}
+    pairs = [(a.name, b.name) for a in contenders for b in contenders if b.requirements and not a.requirements]
+    ratios = {f"{ours} / {peer}": _ratio(rates[ours], rates[peer]) for ours, peer in pairs}
     for name, summary in summaries.items():
         click.echo("{:<10} median {median:>8,.0f} jobs/s  ({min:,.0f} to {max:,.0f})".format(name, **summary))
-    for peer, ratio in ratios.items():
-        click.echo("{} / {}: {of_medians:.2f}x  ({min:.2f} to {max:.2f} run by run)".format(ours, peer, **ratio))
+    for pair, ratio in ratios.items():
+        click.echo("{}: {of_medians:.2f}x  ({min:.2f} to {max:.2f} run by run)".format(pair, **ratio))
     return {"jobs": jobs, "concurrency": concurrency, "jobs_per_second": summaries, "ratios": ratios}
 
 

@@ -87,6 +87,14 @@ def flag(field: str, value: object) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+def address(field: str, value: object) -> tuple[str, int]:
+    """A port alone is on loopback, and `:port` on every interface."""
+    match = re.fullmatch(r"(?:http://)?(?:(\[[\da-f:.]+\]|[\w.-]*):)?(\d{1,5})/?", str(value).strip().lower())
+    if not match or int(match[2]) > 65535:
+        raise InvalidArgument(f"{field} must be HOST:PORT, such as 0.0.0.0:9464, not {shown(value)}")
+    return "127.0.0.1" if match[1] is None else match[1].strip("[]") or "0.0.0.0", int(match[2])
+
+
 def instant(field: str, value: object) -> datetime:
     if not isinstance(value, datetime):
         raise InvalidArgument(f"{field} must be a datetime, not {shown(value)}")

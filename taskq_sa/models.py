@@ -184,3 +184,29 @@ class ScheduleInfo:
         if self.state == "dormant":
             found.append("no live worker declares it, so it does not fire; delete it if it has left the code")
         return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerInfo:
+    """A worker as it last reported. One is `silent` if its lease ran out and it said no goodbye."""
+
+    id: UUID
+    hostname: str
+    pid: int
+    state: Literal["alive", "draining", "silent", "stopped"]
+    is_leader: bool
+    queues: tuple[str, ...]
+    actors: tuple[str, ...]
+    schedules: tuple[str, ...]
+    labels: tuple[str, ...]
+    concurrency: int
+    supervisor_grace: float | None
+    listening: Literal["on", "off", "pooled", "failing"]
+    stalls: tuple[dict[str, Any], ...]
+    started_at: datetime
+    seen_ago: float  # In seconds, like the next.
+    lease_left: float
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state in ("alive", "draining")

@@ -53,6 +53,8 @@ class WorkerSettings(ClientSettings, total=False):
     cron_tick_limit: int | None
     cron_tick_budget: Duration | None
     cron_payload_factory_timeout: Duration | None
+    http: str | int | None
+    metrics_interval: Duration | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -90,6 +92,8 @@ class Settings:
     cron_tick_limit: int = 200
     cron_tick_budget: float = 1.0
     cron_payload_factory_timeout: float = 5.0
+    http: tuple[str, int] | None = None
+    metrics_interval: float = 15.0
 
     @property
     def call_timeout(self) -> float:
@@ -254,4 +258,6 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "cron_tick_limit": _count(1, 100_000),
     "cron_tick_budget": _period,
     "cron_payload_factory_timeout": _period,
+    "http": _checks.address,
+    "metrics_interval": _period,
 }

@@ -110,7 +110,7 @@ def started(t: Tables, update: sa.Update) -> sa.Update:
 def restamp_future(conn: sa.Connection, t: Tables, lanes: Collection[Lane], xmax: int, limit: int) -> int:
     """Adopt pending jobs whose stamps this server has not reached: they were restored from another one."""
     ranges = [Range(lane, key_of(xmax), key_of(2**63 - 1)) for lane in lanes]
-    return conn.execute(_restamp_future(t), _range_values(ranges) | values(limit=limit)).rowcount
+    return conn.execute(_restamp_future(t), range_values(ranges) | values(limit=limit)).rowcount
 
 
 class Scan:
@@ -118,14 +118,14 @@ class Scan:
 
     def __init__(self, t: Tables, *, intake: bool, detail: Expression | None = None) -> None:
         job, limit = t.jobs.c, param("limit", sa.Integer)
-        ranges = _ranges()
+        ranges = ranges_table()
         known = job.actor == sa.any_(array("actors", sa.Text))
 
         # A head is the first visible row of a range, locked or not. The CTE is evaluated on demand, so ranges
         # after the one that fills the batch are neither read nor reported.
-        head = _rows_in(t, ranges, ranges.c.low, t.claim_key.label("key")).where(known).limit(const(1)).lateral("head")
+        head = rows_in(t, ranges, ranges.c.low, t.claim_key.label("key")).where(known).limit(const(1)).lateral("head")
         heads = sa.select(ranges, head.c.key).outerjoin_from(ranges, head, sa.true()).cte("heads")
-        rows = _rows_in(t, heads, heads.c.key, job.ctid.label("tid")).where(known)
+        rows = rows_in(t, heads, heads.c.key, job.ctid.label("tid")).where(known)
         if detail is not None:
             rows = rows.add_columns(job.id, detail.label("detail"))
         locked = unlocked(rows).limit(limit).lateral("locked")
@@ -159,7 +159,7 @@ def run_scan(
     limit: int,
     given: dict[str, object],
 ) -> tuple[list[Row], list[Head]]:
-    result = conn.execute(statement, given | _range_values(ranges) | values(actors=actors, limit=limit)).all()
+    result = conn.execute(statement, given | range_values(ranges) | values(actors=actors, limit=limit)).all()
     rows = [row for row in result if row[0] is not None]
     taken = {row[0] for row in rows}
     heads = []
@@ -169,13 +169,13 @@ def run_scan(
     return rows, heads
 
 
-def _ranges() -> sa.TableValuedAlias:
+def ranges_table() -> sa.TableValuedAlias:
     columns = {"rank": sa.Integer, "queue": sa.Text, "low": BYTEA, "high": BYTEA}
     arrays = func.unnest(*(array(f"range_{name}", item) for name, item in columns.items()))
     return arrays.table_valued(*columns, with_ordinality="n").render_derived("ranges")
 
 
-def _range_values(ranges: Sequence[Range]) -> dict[str, object]:
+def range_values(ranges: Sequence[Range]) -> dict[str, object]:
     return values(
         range_rank=[r.lane[0] for r in ranges],
         range_queue=[r.lane[1] for r in ranges],
@@ -184,7 +184,7 @@ def _range_values(ranges: Sequence[Range]) -> dict[str, object]:
     )
 
 
-def _rows_in(t: Tables, ranges: sa.FromClause, low: Expression, column: Expression) -> Select:
+def rows_in(t: Tables, ranges: sa.FromClause, low: Expression, column: Expression) -> Select:
     # The stamp stands for `status = 'pending'`, which would offer the planner other indexes.
     lane = t.jobs.c.ready_xid.is_not(None), t.lane_queue == ranges.c.queue, t.lane_rank == ranges.c.rank
     inside = t.claim_key >= low, t.claim_key < ranges.c.high
@@ -215,10 +215,10 @@ def _claim(t: Tables) -> sa.Executable:
 
 @cache
 def _restamp_future(t: Tables) -> sa.Update:
-    ranges, limit = _ranges(), param("limit", sa.Integer)
+    ranges, limit = ranges_table(), param("limit", sa.Integer)
     # A row that this statement can see, though its stamp is past this statement's own snapshot.
     xmax = func.pg_snapshot_xmax(func.pg_current_snapshot()).cast(sa.Text).cast(sa.BigInteger)
-    rows = _rows_in(t, ranges, ranges.c.low, t.jobs.c.ctid.label("tid")).where(t.jobs.c.ready_xid >= xmax)
+    rows = rows_in(t, ranges, ranges.c.low, t.jobs.c.ctid.label("tid")).where(t.jobs.c.ready_xid >= xmax)
     future = unlocked(rows).limit(limit).lateral("future")
     picked = sa.select(future.c.tid).join_from(ranges, future, sa.true()).limit(limit)
     return sa.update(t.jobs).where(among(t.jobs.c.ctid, picked)).values(ready_xid=STAMP)

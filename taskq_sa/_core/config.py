@@ -45,6 +45,10 @@ def rules(conn: sa.Connection, t: Tables, own: Mapping[str, Mapping[str, Any]] =
     return Rules(stored, {name: QueueRules(*rest) for name, *rest in queues})
 
 
+def timeouts(conn: sa.Connection, t: Tables) -> dict[str, float | None]:
+    return {row.actor: declared.get("timeout") for row, declared, _, _ in _actor_rows(conn, t)}
+
+
 def actors(conn: sa.Connection, t: Tables) -> list[ActorConfig]:
     worker = t.workers.c
     live = [

@@ -9,9 +9,8 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
-from sqlalchemy.dialects.postgresql import REGCLASS
 
-from taskq_sa._core.sql import const
+from taskq_sa._core.sql import const, jobs_oid
 from taskq_sa._core.tables import Tables
 
 JOBS_PER_SLICE = 5000
@@ -38,13 +37,17 @@ def sample(conn: sa.Connection, t: Tables, column: str) -> Sequence[tuple[Any, A
     horizon = conn.scalar(_HORIZON_AGE) or 0
     if horizon < _YOUNG_HORIZON:
         return []
-    table = func.format("%I.jobs", sa.literal(t.schema, sa.Text)).cast(REGCLASS)
-    pages = conn.execute(sa.select(func.pg_relation_size(table))).scalar_one() // 8192
-    share = min(1.0, _SAMPLED_PAGES / max(pages, 1))
-    jobs = t.jobs.tablesample(func.system(sa.literal(100 * share, sa.Double)))
+    jobs, share = sample_of_jobs(conn, t, _SAMPLED_PAGES)
     at = jobs.c[column]
     rank = func.row_number().over(order_by=(at, jobs.c.id)).label("rank")
     changed = sa.select(at, jobs.c.id, rank).where(at.is_not(None), func.age(jobs.c.xmin) <= horizon).subquery()
     step = max(1, round(JOBS_PER_SLICE * share))
     rows = conn.execute(sa.select(changed.c[0], changed.c.id).where(changed.c.rank % step == const(0)))
     return [(row[0], row[1]) for row in rows]
+
+
+def sample_of_jobs(conn: sa.Connection, t: Tables, pages: int) -> tuple[sa.TableSample, float]:
+    """About that many random pages, and their share of the table."""
+    size = conn.execute(sa.select(func.pg_relation_size(jobs_oid(t.schema)))).scalar_one() // 8192
+    share = min(1.0, pages / max(size, 1))
+    return t.jobs.tablesample(func.system(sa.literal(100 * share, sa.Double))), share

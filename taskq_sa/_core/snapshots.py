@@ -13,10 +13,15 @@ from taskq_sa._policy.stamps import Snapshot
 
 
 def read(conn: sa.Connection, t: Tables) -> Snapshot:
-    text, epoch, now = conn.execute(_read(t)).one()
-    if epoch is None:
+    while not (snapshot := peek(conn, t)).epoch:
         conn.execute(insert(t.epoch).values(singleton=True).on_conflict_do_nothing())
-        return read(conn, t)
+    return snapshot
+
+
+def peek(conn: sa.Connection, t: Tables) -> Snapshot:
+    """For a reader that must not write. The epoch is empty until a worker has begun one."""
+    text, epoch, now = conn.execute(_read(t)).one()
+    epoch = epoch or ""
     _, xmax, running = text.split(":")
     return Snapshot(int(xmax), frozenset(map(int, running.split(",") if running else ())), epoch, now.astimezone(UTC))
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 from sqlalchemy import func
-from sqlalchemy.dialects.postgresql import ARRAY, BYTEA, JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, BYTEA, JSONB, REGCLASS
 
 Expression = sa.ColumnElement[Any]
 if TYPE_CHECKING:  # These take one type for each column since SQLAlchemy 2.1, and one in all before.
@@ -72,6 +72,15 @@ def by_id(name: str, job_id: Expression) -> Expression:
 
 def interval(seconds: Expression) -> Expression:
     return seconds.op("*", return_type=sa.Interval)(sa.literal_column("interval '1 s'"))
+
+
+def age(time: Expression) -> Expression:
+    """In seconds."""
+    return func.extract("epoch", NOW - time).cast(sa.Double)
+
+
+def jobs_oid(schema: str) -> Expression:
+    return func.format("%I.jobs", sa.literal(schema, sa.Text)).cast(REGCLASS)
 
 
 def microseconds(time: Expression) -> Expression:

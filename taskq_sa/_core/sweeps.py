@@ -22,6 +22,7 @@ class Swept(NamedTuple):
     status: str
     queue: str | None
     lock_key: str | None
+    error_class: str | None = None
 
 
 def promote(conn: sa.Connection, t: Tables, ids: Collection[str]) -> list[Swept]:
@@ -62,7 +63,10 @@ def reclaim(
 
 def _applied(conn: sa.Connection, t: Tables, changes: Sequence[tuple[Row, Change]]) -> list[Swept]:
     transitions.apply(conn, t, changes)
-    return [Swept(row.id, row.actor, change.status, row.queue, row.lock_key) for row, change in changes]
+    return [
+        Swept(row.id, row.actor, change.status, row.queue, row.lock_key, change.failure and change.failure.error_class)
+        for row, change in changes
+    ]
 
 
 @cache

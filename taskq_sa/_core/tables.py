@@ -127,6 +127,7 @@ class Tables:
             sa.Column("supervisor_grace", sa.Double),
             _required("locked_jobs", ARRAY(UUID)),  # Those that it could not renew, because somebody held their rows.
             _required("stalls", JSONB),
+            _required("listening", sa.Text),
             sa.Column("stopped_at", TIMESTAMP),
             sa.Column("drain_asked_at", TIMESTAMP),
             _required("started_at", TIMESTAMP),

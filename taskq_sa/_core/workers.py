@@ -1,5 +1,6 @@
 """The rows in which workers say that they are alive, and are asked to drain."""
 
+import dataclasses
 import json
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
@@ -10,8 +11,9 @@ import sqlalchemy as sa
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import ARRAY, insert
 
-from taskq_sa._core.sql import NOW, Select, array, const, interval, json_param, param, values
+from taskq_sa._core.sql import NOW, Select, age, array, const, interval, json_param, param, values
 from taskq_sa._core.tables import Tables
+from taskq_sa.models import WorkerInfo
 
 
 class Profile(NamedTuple):
@@ -24,6 +26,7 @@ class Profile(NamedTuple):
     supervisor_grace: float | None
     actors: Mapping[str, str]
     schedules: list[str]
+    listening: str = "off"
 
 
 class Draining(NamedTuple):
@@ -51,6 +54,19 @@ def goodbye(conn: sa.Connection, t: Tables, worker_id: UUID, *, keep_row: bool) 
     """A row that is kept tells the leader that jobs which could not be marked did not crash."""
     leave = sa.update(t.workers).values(stopped_at=NOW, expires_at=NOW) if keep_row else sa.delete(t.workers)
     conn.execute(leave.where(t.workers.c.id == worker_id))
+
+
+def listed(conn: sa.Connection, t: Tables) -> list[WorkerInfo]:
+    found = []
+    for row in conn.execute(_listed(t)):
+        fields = row._asdict() | {
+            "id": UUID(row.id),
+            "actors": json.loads(row.actors),
+            "stalls": json.loads(row.stalls),
+        }
+        fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list | dict)}
+        found.append(WorkerInfo(**fields))
+    return found
 
 
 def homes_elsewhere(conn: sa.Connection, t: Tables, profile: Profile) -> dict[str, str]:
@@ -86,9 +102,10 @@ def draining(conn: sa.Connection, t: Tables, ids: Collection[UUID]) -> list[Drai
         )
     )
     left = {row[0]: Draining(row[0], row[1], row[2], row[3], []) for row in rows}
-    age = func.extract("epoch", NOW - job.started_at).cast(sa.Double)
     running = job.status == const("running"), job.lock_expires_at > NOW, job.locked_by_worker.in_(left)
-    jobs = sa.select(job.locked_by_worker, job.id, job.actor, age).where(*running).order_by(job.started_at)
+    jobs = (
+        sa.select(job.locked_by_worker, job.id, job.actor, age(job.started_at)).where(*running).order_by(job.started_at)
+    )
     for worker_id, job_id, actor, seconds in conn.execute(jobs):
         left[worker_id].jobs.append((job_id, actor, seconds))
     return [left[worker_id] for worker_id in sorted(left)]
@@ -102,10 +119,33 @@ def _beat(t: Tables) -> sa.Insert:
         "locked_jobs": array("locked_jobs", sa.Text).cast(ARRAY(sa.Uuid)),
         "stalls": json_param("stalls"),
         "queues": array("queues", sa.Text),
+        "listening": param("listening", sa.Text),
     }
-    plain = {name: param(name, t.workers.c[name].type) for name in Profile._fields if name not in ("actors", "queues")}
+    plain = {name: param(name, t.workers.c[name].type) for name in Profile._fields if name not in ("actors", *alive)}
     new = insert(t.workers).values(**plain, actors=json_param("actors"), **alive)
     return new.on_conflict_do_update(index_elements=[t.workers.c.id], set_=alive)
+
+
+@cache
+def _listed(t: Tables) -> Select:
+    worker, leader = t.workers.c, t.leader.c
+    state = sa.case(
+        (worker.stopped_at.is_not(None), const("stopped")),
+        (worker.expires_at <= NOW, const("silent")),
+        (worker.drain_asked_at.is_not(None), const("draining")),
+        else_=const("alive"),
+    )
+    derived = {
+        **{name: worker[name].cast(sa.Text) for name in ("id", "actors", "stalls")},
+        "state": state,
+        "is_leader": sa.exists().where(leader.worker_id == worker.id, leader.expires_at > NOW),
+        "seen_ago": age(worker.last_seen_at),
+        "lease_left": -age(worker.expires_at),
+    }
+    names = (field.name for field in dataclasses.fields(WorkerInfo))
+    return sa.select(*(derived[name].label(name) if name in derived else worker[name] for name in names)).order_by(
+        worker.id
+    )
 
 
 @cache

@@ -100,7 +100,7 @@ def refuse_keyless(declared: Options | None, own: Options) -> None:
 
 def overrides_to_json(options: Options) -> Options:
     """The part of a job's own options that has no column. Whatever is absent here is the actor's."""
-    stored = {"timeout": options["timeout"]} if "timeout" in options else {}
+    stored: Options = {name: options[name] for name in ("timeout", "trace") if name in options}
     if "backoff" in options:
         stored["backoff"] = asdict(options["backoff"])
     return stored

@@ -77,7 +77,8 @@ def is_rate(gate: str) -> bool:
 
 def settings_to_json(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of an actor's options that `actor_config` keeps."""
-    kept = {name: options[name] for name in ("queue", "max_concurrent", "rate_limit", "on_failure") if name in options}
+    names = "queue", "max_concurrent", "rate_limit", "on_failure", "timeout"
+    kept = {name: options[name] for name in names if name in options}
     return kept | {"rate_limit": asdict(kept["rate_limit"])} if kept.get("rate_limit") else kept
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from taskq_sa._log import printable
-from taskq_sa.cli import actor_config, cron, demo, deploy, drain, enqueue, migrate, queues, worker
+from taskq_sa.cli import actor_config, alerts, cron, demo, deploy, drain, enqueue, migrate, monitoring, queues, worker
 from taskq_sa.errors import TaskQError
 
 
@@ -37,5 +37,8 @@ for _command in (
     queues.queues,
     actor_config.actor_config,
     cron.cron,
+    alerts.alerts,
+    monitoring.doctor,
+    monitoring.exporter,
 ):
     main.add_command(_command)

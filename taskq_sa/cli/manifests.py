@@ -109,8 +109,21 @@ spec:
         - name: worker
           image: {source}
           command: {_command(arguments)}
+          ports:
+            - {{name: metrics, containerPort: 9464}}
+          startupProbe:
+            httpGet: {{path: /live, port: metrics}}
+            failureThreshold: 30
+          # As patient as the watchdog, since a job that holds the GIL also holds up the answer.
+          livenessProbe:
+            httpGet: {{path: /live, port: metrics}}
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {{path: /ready, port: metrics}}
           env:
 {variables}\
+            - name: TASKQ_HTTP
+              value: ":9464"
             - name: TASKQ_DATABASE_URL
               valueFrom:
                 secretKeyRef:

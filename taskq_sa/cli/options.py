@@ -35,6 +35,23 @@ database = together(
     click.option("--database-url", "--url", "url", metavar="URL", help="The database [env TASKQ_DATABASE_URL]."), schema
 )
 
+logs = together(
+    click.option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+        envvar="TASKQ_LOG_LEVEL",
+        show_envvar=True,
+    ),
+    click.option(
+        "--log-format",
+        type=click.Choice(["text", "json"], case_sensitive=False),
+        default="text",
+        envvar="TASKQ_LOG_FORMAT",
+        show_envvar=True,
+    ),
+)
+
 
 def with_client(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the database's options, and passes a client for it as the first argument."""

@@ -1,5 +1,4 @@
 import faulthandler
-import logging
 import math
 import os
 import shlex
@@ -11,7 +10,7 @@ from typing import Any
 
 import click
 
-from taskq_sa._log import LOG_FORMAT
+from taskq_sa._log import set_up
 from taskq_sa.cli import options
 
 _worker_options = options.together(
@@ -37,12 +36,8 @@ _worker_options = options.together(
     click.option(
         "--label", "labels", multiple=True, metavar="A,B", help="Labels for `taskq drain` [env TASKQ_LABELS]."
     ),
-    click.option(
-        "--log-level",
-        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-        default="info",
-        envvar="TASKQ_LOG_LEVEL",
-    ),
+    click.option("--http", metavar="HOST:PORT", help="Serve /metrics, /live and /ready here [env TASKQ_HTTP]."),
+    options.logs,
 )
 
 
@@ -92,15 +87,14 @@ def _run_worker(
     labels: tuple[str, ...],
     until_idle: bool,
     log_level: str,
+    log_format: str,
     **given: Any,
 ) -> None:
     from taskq_sa.worker import Worker
 
     sys.path.insert(0, os.getcwd())
     worker = Worker(url, modules, queues=options.names(queues), labels=options.names(labels) or None, **given)
-    # After the modules are imported: if they set logging up, theirs stays.
-    logging.basicConfig(level=max(logging.INFO, logging.getLevelName(log_level.upper())), format=LOG_FORMAT)
-    logging.getLogger("taskq_sa").setLevel(log_level.upper())
+    set_up(log_level.upper(), log_format)  # After the modules are imported, as they may do so themselves.
     worker.run(until_idle=until_idle)
     # Threads that the application started would otherwise keep the process past its supervisor's grace.
     if (left := worker._gone_at - time.monotonic()) < math.inf:

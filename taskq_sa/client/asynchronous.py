@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack
 
 import sqlalchemy as sa
+from opentelemetry.trace import TracerProvider
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import greenlet_spawn
 
@@ -31,9 +32,11 @@ class AsyncClient:
         url_or_engine: str | sa.URL | AsyncEngine | None = None,
         *,
         schema: str | None = None,
+        tracer_provider: TracerProvider | None = None,
         **settings: Unpack[ClientSettings],
     ) -> None:
-        self._operations = Operations(Database(url_or_engine, client_settings(schema, settings), asynchronous=True))
+        database = Database(url_or_engine, client_settings(schema, settings), asynchronous=True)
+        self._operations = Operations(database, tracer_provider)
 
     async def migrate(self) -> list[str]:
         return await greenlet_spawn(self._operations.migrate)

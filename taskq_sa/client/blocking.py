@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack
 
 import sqlalchemy as sa
+from opentelemetry.trace import TracerProvider
 
 from taskq_sa._core import control
 from taskq_sa._core.filters import JobFilter
@@ -29,9 +30,11 @@ class Client:
         url_or_engine: str | sa.URL | sa.Engine | None = None,
         *,
         schema: str | None = None,
+        tracer_provider: TracerProvider | None = None,
         **settings: Unpack[ClientSettings],
     ) -> None:
-        self._operations = Operations(Database(url_or_engine, client_settings(schema, settings), asynchronous=False))
+        database = Database(url_or_engine, client_settings(schema, settings), asynchronous=False)
+        self._operations = Operations(database, tracer_provider)
 
     def migrate(self) -> list[str]:
         """Create or upgrade the schema. Returns the revisions that were applied."""

@@ -8,12 +8,14 @@ from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
+from opentelemetry.trace import TracerProvider
 from sqlalchemy.orm import Session
 
 from taskq_sa import _checks
 from taskq_sa._codec.storable import Unstorable
 from taskq_sa._core import filters, reads
 from taskq_sa._log import log_sparingly
+from taskq_sa._telemetry import traces
 from taskq_sa.actors import AnyActor, Call, job_options
 from taskq_sa.client.control import Control
 from taskq_sa.client.database import Database
@@ -31,8 +33,8 @@ Enqueued = tuple[str, bool, AnyActor | None]  # The job's id, whether it is new,
 
 
 class Operations:
-    def __init__(self, db: Database) -> None:
-        self.db, self._tables = db, db.tables
+    def __init__(self, db: Database, tracer_provider: TracerProvider | None = None) -> None:
+        self.db, self._tables, self._tracer_provider = db, db.tables, tracer_provider
         self.hints = Hints(db.engine, db.tables)
         self.control = Control(db, self.hints)
         self.limits = Limits(db, self.hints)
@@ -52,7 +54,19 @@ class Operations:
     def enqueue(
         self, calls: list[Call[Any]], tx: sa.Connection | Session | None, given: Mapping[str, object]
     ) -> list[Enqueued]:
-        batch = Batch(self._tables, calls, job_options(given), self.db.settings.max_payload_size)
+        if calls and (tracer := traces.tracer_of(self._tracer_provider)):
+            with traces.sending(tracer) as span:
+                batch = self._insert(calls, tx, given)
+                traces.sent(span, batch.queues, {call.actor for call in calls}, [job[0] for job in batch.jobs()])
+        else:
+            batch = self._insert(calls, tx, given)
+        return [(*job, call._declared) for job, call in zip(batch.jobs(), calls, strict=True)]
+
+    def _insert(self, calls: list[Call[Any]], tx: sa.Connection | Session | None, given: Mapping[str, object]) -> Batch:
+        options = job_options(given)
+        if carrier := traces.carrier():
+            options["trace"] = carrier
+        batch = Batch(self._tables, calls, options, self.db.settings.max_payload_size)
         if tx is not None and calls:
             conn = connection_of(tx, self.db)
             self.db.run_on(conn, batch.insert)
@@ -60,7 +74,7 @@ class Operations:
         elif calls:
             self.db.run(batch.insert_once, timeout=self.db.settings.database_timeout + max(batch.statements - 1, 0))
             self.hints.send(batch.queues)
-        return [(*job, call._declared) for job, call in zip(batch.jobs(), calls, strict=True)]
+        return batch
 
     def get(self, job_id: JobId) -> Job:
         checked = _checks.uuid("job_id", job_id)

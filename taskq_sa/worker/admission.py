@@ -1,6 +1,7 @@
 """Claiming with limits: a job that has any goes through its gates, in the claim's own transaction."""
 
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -24,6 +25,7 @@ class Taken(NamedTuple):
     claimed: list[Claimed]
     start_at: dict[str, float]  # For the jobs whose tokens are not quite there yet.
     to_wake: set[str]
+    parked_at: Collection[str] = ()  # The gate of each job that has to wait.
 
 
 class Admission:
@@ -77,7 +79,8 @@ class Admission:
             put_in_order(claimed)
         self._reach = min(4 * reach, DEEPEST) if 2 * len(verdict.parked) > reach else 0
         feed.more |= len(claimed) < free and len(counted) < len(jobs)
-        return Taken(claimed, {job: read_at + wait for job, wait in verdict.starts.items() if wait}, verdict.to_wake)
+        start_at = {job: read_at + wait for job, wait in verdict.starts.items() if wait}
+        return Taken(claimed, start_at, verdict.to_wake, verdict.parked.values())
 
     def _locked_lines(
         self, conn: sa.Connection, viewer: gates.Viewer, jobs: list[tuple[Candidate, list[str]]]
@@ -101,5 +104,5 @@ def with_buckets(conn: sa.Connection, store: PostgresStore, lines: dict[str, Lin
             for gate, bucket in store.read(conn, rates).items():
                 lines[gate].bucket = bucket
         except StoreUnavailable:
-            pass  # A line without its bucket lets nobody pass.
+            store.denied(len(rates))  # A line without its bucket lets nobody pass.
     return lines

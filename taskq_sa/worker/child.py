@@ -3,7 +3,6 @@
 import contextvars
 import ctypes
 import importlib
-import logging
 import multiprocessing
 import os
 import queue
@@ -21,7 +20,7 @@ import sqlalchemy as sa
 
 from taskq_sa._codec import failures
 from taskq_sa._core.claim import Claimed
-from taskq_sa._log import LOG_FORMAT
+from taskq_sa._log import set_up
 from taskq_sa._policy.outcomes import Outcome
 from taskq_sa.actors import Actor, AnyActor
 from taskq_sa.context import JobContext
@@ -39,7 +38,7 @@ class Setup(NamedTuple):
     url: str | sa.URL
     settings: Settings
     worker_id: UUID
-    log_level: int | None  # None if the worker's process logs nowhere.
+    logs: tuple[int, str] | None  # Their level and form, or None if the worker's process logs nowhere.
 
 
 class Address(NamedTuple):
@@ -76,7 +75,7 @@ class _ChildHost(WorkerHost):
     def __init__(self, pipe: Connection, setup: Setup) -> None:
         super().__init__(setup.url, setup.settings, setup.worker_id)
         self.jobs: queue.SimpleQueue[tuple[Claimed, Address] | None] = queue.SimpleQueue()
-        self._pipe, self._log_level = pipe, setup.log_level
+        self._pipe, self._logs = pipe, setup.logs
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending, self._asking = threading.Lock(), threading.Lock()
         self._run: Run | None = None
@@ -104,8 +103,8 @@ class _ChildHost(WorkerHost):
         except BaseException as error:
             failure = failures.describe(error)
             return self._send("ended", (Outcome(claimed.id, claimed.claim_no, "errored", None, failure), False))
-        if self._log_level is not None:
-            logging.basicConfig(level=self._log_level, format=LOG_FORMAT)
+        if self._logs:
+            set_up(*self._logs)
         run = self._run = Run(claimed, actor, self)
         run.claimed_at = run.began_at = time.monotonic()
         self._send("began", None)

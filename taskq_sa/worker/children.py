@@ -12,6 +12,7 @@ from typing import Any
 
 from taskq_sa._codec import failures
 from taskq_sa._codec.failures import Failure
+from taskq_sa._log import JsonFormatter, logger
 from taskq_sa._policy.outcomes import Outcome
 from taskq_sa.worker import child
 from taskq_sa.worker.run import Run
@@ -124,7 +125,8 @@ class Children:
                 return idle
             self._drop(idle)
         root = logging.getLogger()
-        started = Child(self._setup._replace(log_level=root.level if root.handlers else None))
+        form = "json" if any(isinstance(handler.formatter, JsonFormatter) for handler in root.handlers) else "text"
+        started = Child(self._setup._replace(logs=(logger.getEffectiveLevel(), form) if root.handlers else None))
         self.all.add(started)
         return started
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from taskq_sa._codec import failures
@@ -11,8 +11,11 @@ from taskq_sa._db import faults
 from taskq_sa._db.link import Link
 from taskq_sa._log import log
 from taskq_sa._policy.breaker import Breaker
+from taskq_sa._telemetry import catalogue as m
+from taskq_sa._telemetry.metrics import Metrics
 
 CRON, PROMOTION, GATES = "cron", "scheduled_to_pending", "blocked_to_pending"
+_MISSES_TO_DEGRADE = 3
 
 Work = Callable[[Link, int], float]  # Does one batch of at most this size, and returns the seconds until the next.
 
@@ -34,9 +37,16 @@ class Stamp(NamedTuple):
 
 class Chore:
     def __init__(
-        self, name: str, work: Work, interval: float, size: int, rewind: Callable[[], None] = lambda: None
+        self,
+        name: str,
+        work: Work,
+        interval: float,
+        size: int,
+        metrics: Metrics,
+        rewind: Callable[[], None] = lambda: None,
     ) -> None:
-        self.name, self.interval, self._work, self._rewind = name, interval, work, rewind
+        self.name, self._work, self._metrics, self.rewind = name, work, metrics, rewind
+        self._interval = self._rest = interval
         self.breaker = Breaker(size, interval)
         self.began = Stamp.now()
         self.succeeded: Stamp | None = None
@@ -48,6 +58,14 @@ class Chore:
     def due_at(self) -> float:
         return max(-math.inf if self._is_hurried else self._due_at, self._rests_until)
 
+    @property
+    def age(self) -> float:
+        return (self.succeeded or self.began).age
+
+    @property
+    def is_degraded(self) -> bool:
+        return self.age > _MISSES_TO_DEGRADE * max(self._interval, self._rest)
+
     def hurry(self) -> None:
         """From any thread. It does not cut short the rest after a failure."""
         self._is_hurried = True
@@ -56,16 +74,17 @@ class Chore:
         """This worker takes the chore on, perhaps after another has had it for a long time."""
         self.began, self.succeeded = Stamp.now(), None
         self._due_at = -math.inf
-        self._rewind()
+        self.rewind()
 
     def run(self, link: Link) -> None:
         """Raises only if the connection is lost."""
         began, size, self._is_hurried = time.monotonic(), self.breaker.size, False
         try:
-            self._due_at = self._work(link, size) + time.monotonic()
+            self._rest = self._work(link, size)
+            self._due_at = time.monotonic() + self._rest
         except Exception as error:
             self._due_at = -math.inf
-            self._rewind()
+            self.rewind()
             self._failed(link, error, time.monotonic() - began)
             if faults.is_disconnect(error) and not link.is_open:
                 raise
@@ -79,13 +98,26 @@ class Chore:
     def _failed(self, link: Link, error: Exception, seconds: float) -> None:
         if faults.is_timeout(error) or link.timed_out:
             self.timeouts += 1
+            self._metrics.add(m.SWEEP_TIMEOUTS, 1, self.name)
             rest = self.breaker.timed_out(seconds)
             log(logging.WARNING, "sweep.timed_out", faults.describe(error), sweep=self.name, retry_in=round(rest, 1))
         elif faults.is_disconnect(error) and not link.is_open:
             return
         else:
             self.errors += 1
+            self._metrics.add(m.SWEEP_ERRORS, 1, self.name)
             rest = self.breaker.errored()
             trace = None if faults.sqlstate(error) else failures.describe(error).traceback
             log(logging.ERROR, "sweep.failed", faults.describe(error), traceback=trace, sweep=self.name, retry_in=rest)
         self._rests_until = time.monotonic() + rest
+
+
+def publish(metrics: Metrics, every: Iterable[Chore], duties: Callable[[], list[Chore]]) -> None:
+    """Gauges are only for the present duties, so that a former leader leaves no old stamp behind."""
+    for chore in every:
+        metrics.seed(m.SWEEP_TIMEOUTS, chore.name)
+        metrics.seed(m.SWEEP_ERRORS, chore.name)
+    metrics.observe(m.SWEEP_SUCCESS, lambda: {(c.name,): stamp.wall for c in duties() if (stamp := c.succeeded)})
+    metrics.observe(m.SWEEP_AGE, lambda: {(c.name,): c.age for c in duties()})
+    metrics.observe(m.SWEEP_SIZE, lambda: {(c.name,): c.breaker.size for c in duties()})
+    metrics.observe(m.SWEEP_SIZE_CONFIGURED, lambda: {(c.name,): c.breaker.configured for c in duties()})

@@ -92,15 +92,18 @@ class Claimer:
         runtime, runs = self._runtime, None
         began = runtime.ledger.begin_claim()
         try:
-            claimed, start_at, to_wake = await runtime.link.call(self._admission.take, limit)
+            claimed, start_at, to_wake, parked_at = await runtime.link.call(self._admission.take, limit)
             actors, host = runtime.actors, runtime.host
             runs = [Run(job, actors[job.actor], host) for job in claimed]
         finally:
+            runtime.meters.claimed(began, runs)
             if runs is None:
                 self._feed.rewind()
             if not (accepted := runtime.ledger.end_claim(began, runs)):
                 runtime.heartbeat.wake()
         runtime.waker.add(to_wake)
+        if parked_at:
+            runtime.meters.denied(parked_at)
         for run in runs if start_at else ():
             run.start_at = start_at.get(run._claimed.id, 0.0)
         if accepted and runs:

@@ -15,8 +15,9 @@ from taskq_sa._core import cron, hints
 from taskq_sa._core.tables import Tables
 from taskq_sa._db.link import Link
 from taskq_sa._log import log, log_sparingly
-from taskq_sa._policy.cron import DropReason, Entry
+from taskq_sa._policy.cron import Entry
 from taskq_sa._policy.ids import new_ids
+from taskq_sa._telemetry import catalogue as m
 from taskq_sa.schedules import Schedule
 from taskq_sa.worker.factories import FactoryCall
 from taskq_sa.worker.firing import HOLD_MARGIN, Firing
@@ -60,7 +61,6 @@ class Scheduler:
         self._deferred: Counter[str] = Counter()
         self._locked: dict[str, tuple[float, float]] = {}  # When each was first and last found locked.
         self.is_busy = True
-        self.skipped_slots: Counter[tuple[str | None, DropReason]] = Counter()
         self.deferrals: Counter[str | None] = Counter()
         self.lock_contention = 0
 
@@ -138,9 +138,9 @@ class Scheduler:
     def _defer(self, link: Link, due: list[str], slow: FactoryCall) -> None:
         if peers := [name for name in due if name != slow.schedule.name]:
             self._deferred.update(peers)
-            self.deferrals.update(
-                row.entry.definition.actor for row in link.run(cron.read, self._runtime.tables, peers)
-            )
+            for row in link.run(cron.read, self._runtime.tables, peers):
+                self.deferrals[row.entry.definition.actor] += 1
+                self._runtime.metrics.add(m.CRON_DEFERRALS, 1, row.entry.definition.actor or "")
             message = "a slow factory used up the tick's budget"
             log(logging.WARNING, "cron.deferred", message, slow=slow.schedule.name, deferred=len(peers))
 
@@ -148,7 +148,8 @@ class Scheduler:
         runtime, firing = self._runtime, Firing(self._runtime.tables, self._settings)
         result = link.transact(lambda conn: action(firing, conn, *args, **kwargs))
         firing.report()
-        self.skipped_slots += firing.dropped
+        for (actor, reason), slots in firing.dropped.items():
+            runtime.metrics.add(m.CRON_SKIPPED, slots, actor or "", reason)
         self._note_locks(firing)
         if firing.queues:
             runtime.soon(runtime.claimer.wake)
@@ -163,4 +164,5 @@ class Scheduler:
             since, _ = self._locked[name] = self._locked.get(name, (now,))[0], now
             if now - since >= _CONTENDED_AFTER:
                 self.lock_contention += 1
+                self._runtime.metrics.add(m.CRON_CONTENTION, 1)
                 log_sparingly(logging.WARNING, "cron.locked", f"another transaction holds the due schedule {name}")

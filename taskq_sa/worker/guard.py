@@ -19,18 +19,18 @@ class LeaseGuard:
         self._code_is_running, self._may_exit = code_is_running, may_exit
         self._life = settings.lock_lease - min(settings.heartbeat_interval / 2, 2.0)
         self._budget = settings.isolate_after
-        self._renewed_at = time.monotonic()
+        self.renewed_at = time.monotonic()
         self._lock = threading.Lock()
         self._is_armed = False
 
     @property
     def is_cut_off(self) -> bool:
         """Whether the heartbeat has used up its budget of failures."""
-        return time.monotonic() > self._renewed_at + self._budget
+        return time.monotonic() > self.renewed_at + self._budget
 
     def renewed(self, began: float) -> None:
         with self._lock:
-            self._renewed_at = began
+            self.renewed_at = began
             if self._is_armed:
                 self._arm()
 
@@ -49,5 +49,5 @@ class LeaseGuard:
 
     def _arm(self) -> None:
         self._is_armed = True
-        left = self._renewed_at + self._life - time.monotonic()
+        left = self.renewed_at + self._life - time.monotonic()
         faulthandler.dump_traceback_later(max(left, 0.001), exit=True, file=_STDERR)

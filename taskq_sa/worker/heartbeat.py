@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from taskq_sa._core import finish, leases, workers
 from taskq_sa._db.link import Link
 from taskq_sa._policy.outcomes import CANCEL_FORCED, Outcome
+from taskq_sa._telemetry.catalogue import HEARTBEAT_MISSES
 from taskq_sa.worker.run import Run
 from taskq_sa.worker.threads import Repeater
 
@@ -30,7 +31,8 @@ class Heartbeat(Repeater):
         super().__init__(Link(runtime.engine, max(self._interval, 1.0)), retry_after=min(self._interval / 2, 1.0))
         self._runtime, self._ledger, self._me = runtime, runtime.ledger, runtime.profile.id
         self._renew_at = 0.0
-        self._outlives_worker = False
+        self._outlives_worker = self.is_failing = False
+        self.answered_at = time.monotonic()
         self.has_parted = threading.Event()
 
     def renew_now(self) -> None:
@@ -65,7 +67,7 @@ class Heartbeat(Repeater):
             self.link.run(
                 workers.beat,
                 runtime.tables,
-                runtime.profile._replace(queues=runtime.config.queues),
+                runtime.profile._replace(queues=runtime.config.queues, listening=runtime.listener.state),
                 runtime.settings.lock_lease,
                 locked,
                 stalls,
@@ -73,10 +75,12 @@ class Heartbeat(Repeater):
             runtime.renewed(began)
         if self.link.run(workers.is_asked_to_drain, runtime.tables, self._me):
             runtime.soon(runtime.stop, "an operator asked for a drain")
+        self.is_failing, self.answered_at = False, time.monotonic()
         return max(0.0, min(self._renew_at - time.monotonic(), _POLL))
 
     def failed(self) -> None:
-        self._renew_at = 0.0
+        self._renew_at, self.is_failing = 0.0, True
+        self._runtime.metrics.add(HEARTBEAT_MISSES, 1)
 
     def last_step(self) -> None:
         """Leave word of what each job that is still ours should become, so that none counts as a crash."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 from uuid import UUID
 
 import sqlalchemy as sa
+from opentelemetry.trace import TracerProvider
 
 from taskq_sa._core import finish, session, steps
 from taskq_sa._core.tables import tables
@@ -31,7 +32,10 @@ T = TypeVar("T")
 class WorkerHost:
     """Each client is made on first use, so a worker whose jobs need none holds no connection for them."""
 
-    def __init__(self, source: Source, settings: Settings, worker_id: UUID) -> None:
+    def __init__(
+        self, source: Source, settings: Settings, worker_id: UUID, tracer_provider: TracerProvider | None = None
+    ) -> None:
+        self._tracer_provider = tracer_provider
         self.max_size, self.pid = settings.max_payload_size, os.getpid()
         self._source, self._settings, self._worker_id = source, settings, worker_id
         self._tables = tables(settings.schema)
@@ -104,5 +108,5 @@ class WorkerHost:
     def _make(self, kind: type[C]) -> C:
         client = kind.__new__(kind)
         database = database_for_jobs(self._source, self._settings, asynchronous=kind is AsyncClient)
-        client._operations = Operations(database)
+        client._operations = Operations(database, self._tracer_provider)
         return client

@@ -28,6 +28,7 @@ class Listener:
         self._queues = {hints.ALL_QUEUES, *(actor.queue for actor in runtime.actors.values())}
         self._probe = f" {runtime.profile.id}"
         self._probe_heard, self._closed = asyncio.Event(), asyncio.Event()
+        self.state = "on" if runtime.settings.listen else "off"  # The heartbeat stores it, for the doctor.
 
     async def run(self) -> None:
         delay = 0.1
@@ -36,10 +37,12 @@ class Listener:
                 try:
                     if not await self._link.call(lambda link: link.run(self._subscribe, link)):
                         advice = "the database is behind a pooler, so this worker polls; TASKQ_LISTEN_URL can bypass it"
+                        self.state = "pooled"
                         return log(logging.INFO, "listener.unavailable", advice)
                     await self._listen()
                     delay = 0.1
                 except Exception as error:
+                    self.state = "failing"
                     log_sparingly(logging.WARNING, "listener.failed", faults.describe(error))
                     delay = min(2 * delay, 10.0)
                 await self._link.call(Link.close)
@@ -70,6 +73,7 @@ class Listener:
                 await runtime.link.call(Link.run, hints.notify, runtime.tables, [self._probe])
                 if not await wait_for(self._probe_heard, runtime.settings.call_timeout):
                     raise TimeoutError("notifications do not arrive, so this worker polls")
+                self.state = "on"
                 if await wait_for(self._closed, runtime.settings.lock_lease):
                     return
         finally:

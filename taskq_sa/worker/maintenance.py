@@ -9,11 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from taskq_sa._core import hints, leader, snapshots, sweeps, timers
+from taskq_sa._db import faults
 from taskq_sa._db.link import Link
-from taskq_sa._log import log
+from taskq_sa._log import log, log_sparingly
 from taskq_sa._policy.outcomes import PAST_DEADLINE
 from taskq_sa._policy.stamps import Snapshot
-from taskq_sa.worker import retention
+from taskq_sa._telemetry import catalogue as m
+from taskq_sa.worker import retention, samplers
 from taskq_sa.worker.chores import CRON, GATES, PROMOTION, Chore
 from taskq_sa.worker.cron import Scheduler
 from taskq_sa.worker.sweeps import Action, DueSweep
@@ -30,7 +32,7 @@ class Maintenance(Repeater):
     name = "maintenance"
 
     def __init__(self, runtime: Runtime) -> None:
-        t, settings = runtime.tables, runtime.settings
+        t, settings, metrics = runtime.tables, runtime.settings, runtime.metrics
         self._interval = min(settings.sweep_interval, settings.heartbeat_interval)
         self._election_interval = min(self._interval, 1.0)
         timeout, size = settings.sweep_statement_timeout, settings.sweep_batch_size
@@ -38,8 +40,8 @@ class Maintenance(Repeater):
         link = Link(runtime.engine, timeout, idle_timeout=settings.lock_lease / 3, lock_timeout=timeout / 10)
         super().__init__(link, retry_after=self._election_interval)
         self._runtime = runtime
-        self.leads = False
-        self._stand_at = 0.0
+        self._was_elected = False
+        self._stand_at = self._leads_until = 0.0
         self._began = time.monotonic()
         self._lost_at: float | None = None
         self._reconnected_at: datetime | None = None
@@ -50,12 +52,20 @@ class Maintenance(Repeater):
             timers.DEADLINE: lambda link, ids: link.transact(sweeps.expire, t, ids),
         }
         cron = self.scheduler = Scheduler(runtime, partial(self.hurry, CRON))
-        chores = [Chore(CRON, cron.step, settings.sweep_interval, settings.cron_tick_limit, cron.failed)]
+        chores = [Chore(CRON, cron.step, settings.sweep_interval, settings.cron_tick_limit, metrics, cron.failed)]
         for timer, action in actions.items():
             sweep = DueSweep(t, settings, timer, action)
-            chores.append(Chore(_NAMES[timer], partial(self._sweep, timer, sweep), self._interval, size, sweep.rewind))
-        chores.append(Chore(GATES, runtime.waker.sweep, settings.sweep_interval, size))
-        self.chores = {chore.name: chore for chore in (*chores, *retention.chores(t, settings))}
+            chores.append(
+                Chore(_NAMES[timer], partial(self._sweep, timer, sweep), self._interval, size, metrics, sweep.rewind)
+            )
+        chores.append(Chore(GATES, runtime.waker.sweep, settings.sweep_interval, size, metrics))
+        chores += retention.chores(t, settings, metrics) + samplers.chores(settings, metrics)
+        self.chores = {chore.name: chore for chore in chores}
+
+    @property
+    def leads(self) -> bool:
+        """A leader that is cut off knows that its lease has lapsed, though nobody can tell it."""
+        return time.monotonic() < self._leads_until
 
     @property
     def duties(self) -> list[Chore]:
@@ -89,21 +99,30 @@ class Maintenance(Repeater):
             self._lost_at = self._began
 
     def last_step(self) -> None:
-        if self.leads:
-            self.leads = False
+        if self._was_elected:
+            self._leads_until = 0.0
             self.link.run(leader.resign, self._runtime.tables, self._runtime.profile.id)
         self.scheduler.stop(self.link)
 
     def _stand(self) -> None:
         runtime, lease = self._runtime, self._runtime.settings.leader_lease
-        leads = self.link.run(leader.lead, runtime.tables, runtime.profile.id, lease)
-        self._stand_at = self._began + (lease / 4 if leads else self._election_interval)
-        if leads != self.leads:
+        runtime.metrics.add(m.ELECTIONS, 1)
+        try:
+            leads = self.link.run(leader.lead, runtime.tables, runtime.profile.id, lease)
+        except Exception as error:
+            if not faults.is_timeout(error):
+                raise
+            leads = False
+            runtime.metrics.add(m.LEADER_CONTENTION, 1, "maintenance_leader")
+            log_sparingly(logging.WARNING, "leader.locked", "another transaction holds maintenance_leader")
+        self._leads_until = self._began + lease if leads else 0.0
+        self._stand_at = self._began + lease / 4 if leads else time.monotonic() + self._election_interval
+        if leads != self._was_elected:
             log(logging.INFO, "leader.elected" if leads else "leader.deposed", worker_id=runtime.profile.id)
             for chore in self.chores.values():
                 if chore.name != CRON:
                     chore.begin()
-        self.leads = leads
+        self._was_elected = leads
 
     def _sweep(self, timer: timers.Timer, sweep: DueSweep, link: Link, size: int) -> float:
         runtime = self._runtime
@@ -120,6 +139,8 @@ class Maintenance(Repeater):
         return max(link.run(timers.next_due_in, runtime.tables, timer, snapshot.now, self._interval), _SHORTEST_REST)
 
     def _free_places(self, timer: timers.Timer, jobs: list[sweeps.Swept]) -> None:
+        meters = self._runtime.meters
+        (meters.reclaimed if timer is timers.LEASE else meters.expired)(jobs)
         for job in jobs:
             if timer is timers.LEASE:
                 level = logging.ERROR if job.status in ("crashed", "failed") else logging.WARNING

@@ -12,6 +12,7 @@ from taskq_sa._core.tables import Tables
 from taskq_sa._db.link import Link
 from taskq_sa._policy.due_cursor import BEGINNING
 from taskq_sa._policy.history import History
+from taskq_sa._telemetry.metrics import Metrics
 from taskq_sa.settings import Settings
 from taskq_sa.worker.chores import Chore
 
@@ -21,7 +22,7 @@ _LEASES_TO_KEEP_WORKERS = 60
 Clear = Callable[[Link, str, float, datetime, int], retention.Cleared]
 
 
-def chores(t: Tables, settings: Settings) -> list[Chore]:
+def chores(t: Tables, settings: Settings, metrics: Metrics) -> list[Chore]:
     interval, size = _IDLE_INTERVALS * settings.sweep_interval, settings.sweep_batch_size
 
     def prune(link: Link, status: str, keep: float, since: datetime, limit: int) -> retention.Cleared:
@@ -43,7 +44,7 @@ def chores(t: Tables, settings: Settings) -> list[Chore]:
         "idle_buckets": leftovers.clear_buckets,
         "orphaned_history": leftovers.clear_orphans,
     }
-    return list(map(partial(Chore, interval=interval, size=size), works, works.values()))
+    return list(map(partial(Chore, interval=interval, size=size, metrics=metrics), works, works.values()))
 
 
 class _ByAge:

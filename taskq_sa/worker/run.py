@@ -20,9 +20,9 @@ from taskq_sa.errors import JobTimeout
 Reason = Literal["hand-back", "isolation", "heartbeat_timeout", "timeout", "schedule_to_close", "cancel", "lost lease"]
 # When there are several, the later one here decides the outcome.
 _REASONS: tuple[Reason, ...] = Reason.__args__  # type: ignore[attr-defined]
-_OUT_OF_TIME = ("heartbeat_timeout", "timeout", "schedule_to_close")
+OUT_OF_TIME = ("heartbeat_timeout", "timeout", "schedule_to_close")
 _BRIEF = 0.01  # A run this short is spared the look at its limits.
-_UNCOMMITTED = Failure("CompletionNotCommitted", "the actor returned without committing the transaction of complete()")
+UNCOMMITTED = Failure("CompletionNotCommitted", "the actor returned without committing the transaction of complete()")
 
 
 class Run(JobContext):
@@ -31,6 +31,7 @@ class Run(JobContext):
     claimed_at = 0.0
     start_at = 0.0  # When its rate limit's token is there.
     began_at = math.inf
+    seconds = -1.0  # How long its code ran.
     ended: Outcome | None = None
     parting: Outcome | None = None  # What the job is to become if this worker dies, in place of a crash.
     reasons: tuple[Reason, ...] = ()
@@ -61,9 +62,10 @@ class Run(JobContext):
         """Work that finished before its code heard of a cancel or a hand-back stands. Work past its time does not."""
         if os.getpid() != self._host.pid:  # The job forked, and this is the copy. It must not act as a worker.
             os._exit(int(outcome.kind != "succeeded"))
-        if time.monotonic() - self.began_at > _BRIEF:
+        self.seconds = time.monotonic() - self.began_at
+        if self.seconds > _BRIEF:
             self._look_at_clock()
-        if self._stop and (self._was_told or self._stop in _OUT_OF_TIME) and not self._fatal:
+        if self._stop and (self._was_told or self._stop in OUT_OF_TIME) and not self._fatal:
             outcome = self.stopped(outcome.failure and outcome.failure.traceback)
         self.ended = outcome
         return outcome
@@ -100,7 +102,7 @@ class Run(JobContext):
         if self._stop == "schedule_to_close":
             return self.outcome("failed", PAST_DEADLINE._replace(traceback=traceback))
         # A job that was cut off may well hang on a dead connection, which is not its fault.
-        if self._stop not in _OUT_OF_TIME or self.reasons[:1] == ("isolation",):
+        if self._stop not in OUT_OF_TIME or self.reasons[:1] == ("isolation",):
             return self.outcome("interrupted")
         what = "ran" if self._stop == "timeout" else "reached no checkpoint"
         error = JobTimeout(f"the attempt {what} for over {self.options()[self._stop]:g} s, its {self._stop}")
@@ -135,7 +137,7 @@ class Run(JobContext):
             raise self._fatal
         if self._has_completed:
             # If it was committed, the job is no longer running and this changes nothing.
-            return self.outcome("errored", _UNCOMMITTED)
+            return self.outcome("errored", UNCOMMITTED)
         codec = self._declared._codecs[1]
         if (value is None and codec.takes_none) or self._was_told:
             return Outcome(self._claimed.id, self._claimed.claim_no, "succeeded")

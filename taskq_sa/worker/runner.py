@@ -8,14 +8,19 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
+
+from opentelemetry.trace import Tracer
 
 from taskq_sa._codec.failures import Failure
 from taskq_sa._log import log
 from taskq_sa._policy.outcomes import Outcome
+from taskq_sa._telemetry import traces
 from taskq_sa.worker.children import Child, Children
-from taskq_sa.worker.run import Reason, Run
+from taskq_sa.worker.run import UNCOMMITTED, Reason, Run
 from taskq_sa.worker.threads import JobThreads, report
 
 if TYPE_CHECKING:
@@ -33,7 +38,7 @@ class Runner:
         self.active: dict[Run, asyncio.Task[None] | Child | None] = {}  # None stands for a thread.
 
     def start(self, runs: list[Run]) -> None:
-        now = time.monotonic()
+        now, tracer = time.monotonic(), traces.tracer_of(self._runtime.tracer_provider)
         for run in runs:
             run.began_at = now
             if run.start_at > now:
@@ -42,9 +47,9 @@ class Runner:
             elif run._stop or (run._claimed.seconds_left is not None and run.overdue(now)):
                 self._end_unstarted(run, now)
             elif run._declared._is_async:
-                self.active[run] = self._loop.create_task(self._run(run))
+                self.active[run] = self._loop.create_task(self._run_traced(run, tracer) if tracer else self._run(run))
             else:
-                self._start_off_the_loop(run)
+                self._start_off_the_loop(run, tracer)
         self._runtime.guard.jobs_started()
 
     def stop(self, run: Run, reason: Reason) -> None:
@@ -85,14 +90,19 @@ class Runner:
         run.began_at = time.monotonic()  # An earlier job of its batch may have blocked the loop.
         self._end(run, await run.acall())
 
-    def _start_off_the_loop(self, run: Run) -> None:
+    async def _run_traced(self, run: Run, tracer: Tracer) -> None:
+        with _span(run, tracer):
+            await self._run(run)
+
+    def _start_off_the_loop(self, run: Run, tracer: Tracer | None) -> None:
         self.active[run] = None
         try:
-            work = partial(contextvars.copy_context().run, _in_thread, run)
+            work = partial(_in_thread, run)
             if run._declared._options.get("executor") == "process":
                 child = self.active[run] = self._children.take()
                 work = partial(child.run, run)
-            self._threads.submit(work, partial(self._end, run))
+            work = partial(_traced, work, run, tracer) if tracer else work
+            self._threads.submit(partial(contextvars.copy_context().run, work), partial(self._end, run))
         except (RuntimeError, OSError) as error:  # The system has no thread or process to give.
             report("job.not_started", error)
             run.ended = run.outcome("released")
@@ -142,3 +152,17 @@ class Runner:
 def _in_thread(run: Run) -> Outcome:
     run.thread_id = threading.get_ident()
     return run.call()
+
+
+def _traced(work: Callable[[], Outcome], run: Run, tracer: Tracer) -> Outcome:
+    with _span(run, tracer):
+        return work()
+
+
+@contextmanager
+def _span(run: Run, tracer: Tracer) -> Iterator[None]:
+    job = run.claimed
+    with traces.processing(tracer, job.id, job.actor, job.queue, job.attempt, job.options) as span:
+        yield
+        if run.ended and run.ended.failure not in (None, UNCOMMITTED):
+            traces.failed(span, run.ended.failure.error_class)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
 import threading
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from uuid import UUID
 
 import sqlalchemy as sa
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
 
 from taskq_sa._core import snapshots, version, workers
 from taskq_sa._core.claim import Claimant
@@ -21,14 +24,14 @@ from taskq_sa._db.link import Link, LoopLink
 from taskq_sa._log import log
 from taskq_sa._policy.ids import new_ids
 from taskq_sa._policy.outcomes import Change
+from taskq_sa._telemetry.catalogue import LOCK_EXPIRES_IN
 from taskq_sa.actors import AnyActor
 from taskq_sa.errors import SchemaError
 from taskq_sa.schedules import Schedule
 from taskq_sa.settings import Settings
-from taskq_sa.worker import cron
+from taskq_sa.worker import chores, cron
 from taskq_sa.worker.child import Setup
 from taskq_sa.worker.children import Children
-from taskq_sa.worker.chores import PROMOTION
 from taskq_sa.worker.claimer import Claimer
 from taskq_sa.worker.config import Config
 from taskq_sa.worker.guard import LeaseGuard
@@ -37,6 +40,8 @@ from taskq_sa.worker.host import WorkerHost
 from taskq_sa.worker.ledger import Ledger
 from taskq_sa.worker.listener import Listener
 from taskq_sa.worker.maintenance import Maintenance
+from taskq_sa.worker.meters import Meters
+from taskq_sa.worker.monitor import Monitor
 from taskq_sa.worker.runner import Runner
 from taskq_sa.worker.shutdown import EXIT_STUCK, Shutdown
 from taskq_sa.worker.stalls import Stalls
@@ -60,6 +65,8 @@ class Plan:
     settings: Settings
     actors: dict[str, AnyActor]
     schedules: dict[str, Schedule]
+    meter_provider: MeterProvider | None
+    tracer_provider: TracerProvider | None
 
 
 class Runtime:
@@ -71,7 +78,10 @@ class Runtime:
         self.tables = tables(settings.schema)
         self.owns_process = owns_process
         self.config = Config(self.tables, plan.actors, settings.queues)
-        self.store = store_for(settings)
+        self.monitor = Monitor(self, plan)
+        self.metrics, self.tracer_provider = self.monitor.metrics, self.monitor.tracer_provider
+        self.meters = Meters(self)
+        self.store = store_for(settings, self.metrics)
         me = UUID(new_ids(1)[0])
         self.profile = workers.Profile(
             id=me,
@@ -85,9 +95,10 @@ class Runtime:
             schedules=list(plan.schedules),
         )
         self.claimant = Claimant(me, list(plan.actors), settings.lock_lease)
-        self.stopping = False
+        self.stopping = self.is_serving = False
         self._is_isolated = self._until_idle = False
         self._loop = asyncio.get_running_loop()
+        self._ticked_at = 0.0
 
         def link(engine: sa.Engine) -> LoopLink:
             return LoopLink(Link(engine, settings.call_timeout, idle_timeout=settings.lock_lease / 3))
@@ -95,7 +106,7 @@ class Runtime:
         url = plan.source if isinstance(plan.source, str | sa.URL) else plan.source.url
         self.children = Children(Setup(url, settings, me, None))
         self.link = link(plan.engine)
-        self.host = WorkerHost(plan.source, settings, me)
+        self.host = WorkerHost(plan.source, settings, me, self.tracer_provider)
         self.ledger = Ledger(settings.lock_lease)
         self.claimer = Claimer(self)
         self.runner = Runner(self, self.children)
@@ -104,19 +115,21 @@ class Runtime:
         self.heartbeat = Heartbeat(self)
         self.maintenance = Maintenance(self)
         self.guard = LeaseGuard(settings, lambda: bool(self.runner.active), may_exit=owns_process)
-        self.stalls = Stalls(threading.get_ident())
+        self.stalls = Stalls(threading.get_ident(), self.metrics)
         self.watchdog = Watchdog(self)
         self.shutdown = Shutdown(self)
-        self._listener = Listener(self, link(plan.listen_engine))
+        self.listener = Listener(self, link(plan.listen_engine))
 
     async def register(self) -> None:
         """Check the schema and announce the worker. Raises if it cannot work."""
         try:
+            self.monitor.open()
             await self.link.call(
                 lambda link: faults.with_retries(link.engine, _START_PATIENCE, lambda: self._register(link))
             )
         except BaseException as error:
             await self.link.close()
+            await self.monitor.close()
             if isinstance(error, sa.exc.DBAPIError):
                 raise SchemaError(f"the worker cannot use its schema: {faults.describe(error)}") from None
             raise
@@ -124,15 +137,18 @@ class Runtime:
     async def serve(self, until_idle: bool) -> None:
         """Work until `stop`. Then: stop claiming, resign, drain, interrupt, write outcomes, stop the heartbeat."""
         self._until_idle = until_idle
-        self._tick()
         self.watchdog.start()
+        self._tick()
+        self.meters.start()
+        chores.publish(self.metrics, self.maintenance.chores.values(), lambda: self.maintenance.duties)
         self.heartbeat.start()
         self.maintenance.start()
+        self.is_serving = True
         tasks = [asyncio.create_task(self.writer.run(), name="taskq-writer")]
         tasks[0].add_done_callback(self._writer_ended)
         tasks.append(asyncio.create_task(self.waker.run(), name="taskq-waker"))
         if self.settings.listen:
-            tasks.append(asyncio.create_task(self._listener.run(), name="taskq-listener"))
+            tasks.append(asyncio.create_task(self.listener.run(), name="taskq-listener"))
         try:
             await self.claimer.run(until_idle)
         except BaseException:
@@ -168,10 +184,11 @@ class Runtime:
         elif self._until_idle and not self.ledger.runs:
             self.claimer.wake()
         if any(0 < change.delay < self.settings.sweep_interval for change in changes):
-            self.maintenance.hurry(PROMOTION)
+            self.maintenance.hurry(chores.PROMOTION)
 
     def renewed(self, began: float) -> None:
         """From the heartbeat's thread."""
+        self.metrics.add(LOCK_EXPIRES_IN, max(0.0, self.guard.renewed_at + self.settings.lock_lease - time.monotonic()))
         self.guard.renewed(began)
         self.soon(self.claimer.room.set)
 
@@ -187,7 +204,9 @@ class Runtime:
 
     def _tick(self) -> None:
         self._ticker = self._loop.call_later(TICK, self._tick)
-        now = self.watchdog.loop_ran_at = time.monotonic()
+        now, before = time.monotonic(), self._ticked_at or math.inf
+        self.watchdog.loop_ran_at = self._ticked_at = now
+        self.meters.loop_lagged(now - before - TICK, now)
         if self.guard.is_cut_off != self._is_isolated:
             self._is_isolated = not self._is_isolated
             if self._is_isolated:
@@ -263,4 +282,5 @@ class Runtime:
         if not self.runner.active:
             await self.host.close()
         await self.link.close()
+        await self.monitor.close()
         log(logging.INFO, "worker.stopped", worker_id=self.profile.id)

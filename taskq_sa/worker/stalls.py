@@ -11,6 +11,8 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from taskq_sa._log import log
+from taskq_sa._telemetry import catalogue as m
+from taskq_sa._telemetry.metrics import Metrics
 from taskq_sa.worker.run import Run
 
 Kind = Literal["blocking_call", "gil_held"]
@@ -26,8 +28,8 @@ class Stall(NamedTuple):
 
 
 class Stalls:
-    def __init__(self, loop_thread: int) -> None:
-        self._loop_thread = loop_thread
+    def __init__(self, loop_thread: int, metrics: Metrics) -> None:
+        self._loop_thread, self._metrics = loop_thread, metrics
         self._tally: dict[tuple[str, str, str], dict[str, Any]] = {}
         self._cpu: dict[int, float] = {}
 
@@ -50,6 +52,7 @@ class Stalls:
 
     def report(self, stall: Stall, seconds: float) -> None:
         job = {"job_id": stall.run.claimed.id, "actor": stall.run.actor} if stall.run else {}
+        self._metrics.add(m.STALLS, 1, job.get("actor", ""), stall.kind)
         message = f"the event loop has not run for {seconds:.1f} s"
         log(logging.WARNING, "worker.stalled", message, traceback=None, kind=stall.kind, at=stall.location, **job)
 

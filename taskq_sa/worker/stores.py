@@ -14,6 +14,8 @@ from taskq_sa._core import buckets
 from taskq_sa._core.tables import Tables, tables
 from taskq_sa._log import log_sparingly
 from taskq_sa._policy.buckets import Bucket
+from taskq_sa._telemetry import catalogue as m
+from taskq_sa._telemetry.metrics import Metrics
 from taskq_sa.errors import ConfigurationError
 from taskq_sa.settings import Settings
 
@@ -37,11 +39,19 @@ class StoreUnavailable(Exception):
 
 
 class PostgresStore:
-    def __init__(self, t: Tables) -> None:
-        self._tables = t
+    def __init__(self, t: Tables, metrics: Metrics | None = None) -> None:
+        self._tables, self._metrics = t, metrics or Metrics(t.schema)
+
+    def denied(self, gates: int) -> None:
+        self._metrics.add(m.DENIALS, gates, "store_unavailable")
 
     def read(self, conn: sa.Connection, gates: Collection[str]) -> dict[str, Bucket]:
-        return buckets.read(conn, self._tables, gates)
+        try:
+            return buckets.read(conn, self._tables, gates)
+        except Exception as error:  # It ends the transaction, so the whole claim is tried again.
+            self._metrics.add(m.STORE_FAILURES, 1, type(error).__name__)
+            self.denied(len(gates))
+            raise
 
     def write(self, conn: sa.Connection, spent: Mapping[str, tuple[Bucket, float]], now: float) -> None:
         buckets.write(conn, self._tables, spent)
@@ -56,8 +66,8 @@ class PostgresStore:
 class RedisStore(PostgresStore):
     """The gates' locks and the clock stay PostgreSQL's, so Redis takes only the writes."""
 
-    def __init__(self, t: Tables, url: str) -> None:
-        super().__init__(t)
+    def __init__(self, t: Tables, metrics: Metrics, url: str) -> None:
+        super().__init__(t, metrics)
         try:
             import redis
             from redis.backoff import NoBackoff
@@ -106,6 +116,7 @@ class RedisStore(PostgresStore):
             return self._off_the_loop(send) if conn.dialect.is_async else send()
         except Exception as error:
             self._rests_until = time.monotonic() + _REST_AFTER_FAILURE
+            self._metrics.add(m.STORE_FAILURES, 1, type(error).__name__)
             log_sparingly(logging.WARNING, "rate_limit.store_unavailable", f"rate-limited jobs wait for Redis: {error}")
             raise StoreUnavailable from None
 
@@ -113,6 +124,6 @@ class RedisStore(PostgresStore):
         return await_only(asyncio.get_running_loop().run_in_executor(self._thread, function))
 
 
-def store_for(settings: Settings) -> PostgresStore:
+def store_for(settings: Settings, metrics: Metrics) -> PostgresStore:
     t = tables(settings.schema)
-    return PostgresStore(t) if settings.redis_url is None else RedisStore(t, settings.redis_url)
+    return PostgresStore(t, metrics) if settings.redis_url is None else RedisStore(t, metrics, settings.redis_url)

@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Self, Unpack
 
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
 from taskq_sa._db import engines
 from taskq_sa._policy.stopping import KUBERNETES_GRACE
 from taskq_sa.errors import ConfigurationError
@@ -35,6 +38,8 @@ class Worker:
         queues: str | Iterable[str] | None = None,
         concurrency: int | None = None,
         schema: str | None = None,
+        meter_provider: MeterProvider | None = None,
+        tracer_provider: TracerProvider | None = None,
         **settings: Unpack[WorkerSettings],
     ) -> None:
         if isinstance(queues, Iterable) and not isinstance(queues, str):
@@ -48,7 +53,9 @@ class Worker:
         listen_engine = engine
         if checked.listen_url is not None:
             listen_engine = engines.engine_for(checked.listen_url, checked, asynchronous=True)
-        self._plan = Plan(source, engine, listen_engine, checked, found.actors, found.schedules)
+        self._plan = Plan(
+            source, engine, listen_engine, checked, found.actors, found.schedules, meter_provider, tracer_provider
+        )
         self._runtime: Runtime | None = None
         self._signals, self._is_told_to_stop = 0, False
         self._gone_at = math.inf

@@ -88,6 +88,7 @@ class Writer:
             self._locked_retry_at = time.monotonic() + _RETRY
             batch = [finished for finished in batch if finished[1] not in locked]
         runtime.ledger.runs.difference_update([run for run, outcome in batch if outcome.kind != "abandoned"])
+        runtime.meters.written(batch, settled)
         if settled or logger.isEnabledFor(logging.DEBUG):
             _log_outcomes(batch, settled)
         rules = runtime.config.viewer.rules

@@ -1,0 +1,160 @@
+"""Counting the jobs that wait, at a cost that does not grow with the history under a pinned horizon."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import pairwise
+from typing import NamedTuple
+
+from taskq_sa._core import census, config, landmarks, snapshots, workers
+from taskq_sa._core.tables import Tables
+from taskq_sa._db.link import Link
+from taskq_sa._policy.claim_cursor import INTAKE, RANKS, Lane, Range
+from taskq_sa._policy.due_cursor import BEGINNING
+from taskq_sa._policy.history import History
+from taskq_sa._policy.options import DEFAULTS
+from taskq_sa._policy.rules import Rules
+from taskq_sa._policy.stamps import Span, Timeline, cover, key_of
+from taskq_sa.models import TERMINAL, WorkerInfo
+
+_EVERYTHING: Span = (0, key_of(2**63 - 1))
+_MOST_SPANS, _MOST_QUEUES = 8, 1000
+# Rows, for each one of a sweep's batch: in a slice, and in a count that stops there.
+_SLICE, _CEILING = 20, 200
+_LATE_COMMIT = timedelta(seconds=5)  # What commits later than this behind a watermark waits for the audit.
+
+
+class Waiting(NamedTuple):
+    actor: str
+    queue: str
+    jobs: int
+    oldest: float
+    is_paused: bool
+    stranded: str | None  # Why no live worker can run them.
+
+
+@dataclass
+class Backlog:
+    rules: Rules
+    workers: list[WorkerInfo]  # The live ones.
+    by_status: Counter[str]
+    by_queue: Counter[tuple[str, str]]  # Of each queue and status, the jobs that are due.
+    oldest_due: float  # Of the scheduled jobs.
+    leases: census.Leases
+    waiting: list[Waiting] = field(default_factory=list)
+
+    @property
+    def queues(self) -> list[str]:
+        declared = (rules.queue for rules in self.rules.actors.values() if rules.queue)
+        served = (queue for worker in self.workers for queue in worker.queues)
+        return sorted({*declared, *served, *self.rules.queues, *(each.queue for each in self.waiting)})
+
+    def workers_of(self, queue: str) -> list[WorkerInfo]:
+        return [worker for worker in self.workers if queue in worker.queues]
+
+
+class Census:
+    """It remembers where in the claim index it found jobs, and next reads only there and under newer stamps."""
+
+    def __init__(self, t: Tables) -> None:
+        self._tables = t
+        self._timeline = Timeline()
+        self._audit: History[int] = History()
+        self._queues: set[str] = set()
+        self._spans: dict[Lane, list[Span]] | None = None
+        self._due_since = self._leased_since = BEGINNING[0]
+
+    def take(self, link: Link, size: int = 1000) -> Backlog:
+        steps = self.steps(link, size)
+        try:
+            while True:
+                next(steps)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+
+    def steps(self, link: Link, size: int) -> Generator[None, None, Backlog]:
+        """Yields between statements, for whoever shares the connection."""
+        t, began, ceiling = self._tables, time.monotonic(), _CEILING * size
+        snapshot = link.run(snapshots.peek, t)
+        ended = self._timeline.advance(snapshot)
+        if ended is None:
+            self._spans = None
+        is_audit = self._spans is None or self._audit.audit_is_due(began)
+        if is_audit:
+            self._audit.restart(began)
+        rules = link.run(config.rules, t)
+        live = [worker for worker in link.run(workers.listed, t) if worker.is_alive]
+        known = [*(each.queue or "" for each in rules.actors.values()), *(q for each in live for q in each.queues)]
+        stretches = yield from self._pending(link, known, ended or [], _SLICE * size, is_audit)
+        blocked = link.run(census.blocked, t, ceiling)
+        yield
+        overdue = link.run(census.overdue, t, BEGINNING[0] if is_audit else self._due_since, ceiling)
+        oldest_due = max((group.oldest or 0.0 for group in overdue), default=0.0)
+        self._due_since = snapshot.now - timedelta(seconds=oldest_due) - _LATE_COMMIT
+        yield
+        leases = link.run(census.leases, t, BEGINNING[0] if is_audit else self._leased_since, ceiling)
+        self._leased_since = snapshot.now - timedelta(seconds=leases.longest_expired or 0) - _LATE_COMMIT
+        if is_audit:
+            self._audit.charge(time.monotonic() - began)
+        yield
+        by_status = Counter(link.run(census.estimate, t))
+        for status in ("scheduled", *TERMINAL):
+            if by_status[status] < _SLICE * size:
+                by_status[status] = link.run(census.count, t, status, ceiling)
+                by_status[status] += sum(group.due for group in overdue) if status == "scheduled" else 0
+        exact = {"pending": sum(each.jobs for each in stretches), "running": leases.running}
+        parked = sum(group.due for group in blocked)
+        exact["blocked"] = parked if parked < ceiling else max(parked, by_status["blocked"])
+        backlog = Backlog(rules, live, Counter({**by_status, **exact}), Counter(), oldest_due, leases)
+        _group(backlog, {"pending": [each.group for each in stretches], "blocked": blocked, "scheduled": overdue})
+        return backlog
+
+    def _pending(
+        self, link: Link, known: Iterable[str], ended: list[Span], limit: int, is_audit: bool
+    ) -> Generator[None, None, list[census.Stretch]]:
+        t, before = self._tables, self._spans or {}
+        self._queues.update(filter(None, known))
+        while len(self._queues) < _MOST_QUEUES and (new := link.run(census.queues_beside, t, list(self._queues))):
+            self._queues.update(new)
+        lanes = [INTAKE, *((rank, queue) for queue in sorted(self._queues) for rank in RANKS)]
+        spans = {lane: cover([*before.get(lane, [_EVERYTHING]), *ended], _MOST_SPANS) for lane in lanes}
+        if self._spans is not None:
+            self._spans = spans  # Should this pass fail, the next must still read under the stamps that just ended.
+        batches = [[Range(lane, *span) for lane in lanes for span in spans[lane]]]
+        if is_audit:
+            cuts = sorted({key_of(xid, job_id.int) for xid, job_id in link.run(landmarks.sample, t, "taken_xid")})
+            slices = pairwise([_EVERYTHING[0], *cuts, _EVERYTHING[1]])
+            batches = [[Range(lane, *span) for lane in lanes] for span in slices]
+        stretches, found = [], defaultdict(list)
+        for ranges in batches:
+            while ranges:
+                some = link.run(census.pending, t, ranges, limit)
+                stretches += some
+                for each in some:
+                    found[ranges[each.range_index].lane].append((each.first, each.last + 1))
+                yield
+                if sum(each.jobs for each in some) < limit:
+                    break
+                index, key = max((each.range_index, each.last) for each in some)
+                ranges = [ranges[index]._replace(low=key + 1), *ranges[index + 1 :]]
+        self._spans = {lane: cover(found[lane], _MOST_SPANS) for lane in lanes}
+        return stretches
+
+
+def _group(backlog: Backlog, groups: dict[str, list[census.Group]]) -> None:
+    rules = backlog.rules
+    due: dict[tuple[str, str], tuple[int, float]] = {}
+    for status, group in ((name, each) for name, some in groups.items() for each in some if each.due):
+        known = rules.actors.get(group.actor)
+        queue = group.queue or (known and known.queue) or DEFAULTS["queue"]
+        jobs, oldest = due.get((group.actor, queue), (0, 0.0))
+        due[group.actor, queue] = jobs + group.due, max(oldest, group.oldest or 0.0)
+        backlog.by_queue[queue, status] += group.due
+    for (actor, queue), (jobs, oldest) in sorted(due.items()):
+        stranded = None
+        if not any(actor in worker.actors for worker in backlog.workers_of(queue)):
+            stranded = "unserved_queue" if actor in rules.actors else "no_actor_config"
+        is_paused = actor in rules.paused_actors or queue in rules.paused_queues
+        backlog.waiting.append(Waiting(actor, queue, jobs, oldest, is_paused, None if is_paused else stranded))

@@ -1,0 +1,260 @@
+"""Saying what is wrong with a queue, and what to do about it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Literal
+
+from taskq_sa._core import census, config, cron, horizon, version, workers
+from taskq_sa._core.tables import Tables
+from taskq_sa._db import faults
+from taskq_sa._db.link import Link
+from taskq_sa._health.backlog import Backlog, Census
+from taskq_sa._health.horizon import HorizonWatch, Pin
+from taskq_sa._policy.stopping import stop_times
+from taskq_sa._words import counted, span
+from taskq_sa.client.schedules import describe
+from taskq_sa.errors import DatabaseUnavailable, SchemaError
+from taskq_sa.models import WorkerInfo
+from taskq_sa.settings import Settings
+
+PATIENCE = 60.0
+# In multiples of the patience.
+_LONG_WAIT, _LONG_PIN, _LATELY, _RUNS_SINCE = 15, 10, 10, 1440
+_NEAR = 0.8
+_MANY_DEAD_ROWS, _MANY_TRANSACTIONS, _MANY_STALLS = 50_000, 1_000_000, 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["problem", "note"]
+    message: str
+    advice: str
+
+
+Said = Iterator[tuple[bool, str, str]]  # Whether it is a problem, what is the matter, and what to do.
+
+
+class Patient:
+    """What the checks look at. Each part is read once, when it is first needed."""
+
+    def __init__(self, link: Link, t: Tables, patience: float, counter: Census, watch: HorizonWatch) -> None:
+        self.link, self.tables, self.patience, self._counter, self._watch = link, t, patience, counter, watch
+
+    @cached_property
+    def backlog(self) -> Backlog:
+        return self._counter.take(self.link)
+
+    @cached_property
+    def workers(self) -> list[WorkerInfo]:
+        return self.link.run(workers.listed, self.tables)
+
+    @cached_property
+    def live(self) -> list[WorkerInfo]:
+        return [worker for worker in self.workers if worker.is_alive]
+
+    @cached_property
+    def pin(self) -> Pin:
+        return self._watch.read(self.link)
+
+
+def examine(link: Link, t: Tables, patience: float = PATIENCE) -> list[Finding]:
+    try:
+        faults.with_retries(link.engine, 1, partial(link.run, version.require_usable, t))
+    except SchemaError as error:
+        cause, _, advice = str(error).partition("; ")
+        return [Finding("schema", "problem", cause, advice)]
+    except DatabaseUnavailable as error:
+        return [Finding("database", "problem", str(error), "check the URL, the network and the server")]
+    return findings(Patient(link, t, patience, Census(t), HorizonWatch(t)))
+
+
+def findings(patient: Patient) -> list[Finding]:
+    found = []
+    for name, check in CHECKS.items():
+        try:
+            found += [Finding(name, "problem" if bad else "note", *words) for bad, *words in check(patient)]
+        except Exception as error:
+            if not (faults.sqlstate(error) or faults.is_disconnect(error)):
+                raise
+            advice = "look for a lock on the queue's tables, an overloaded server or a missing privilege"
+            found.append(Finding(name, "problem", f"this check could not be made: {faults.describe(error)}", advice))
+    return sorted(found, key=lambda finding: finding.level != "problem")
+
+
+def _leader(p: Patient) -> Said:
+    if not p.live:
+        yield True, "no worker is running, so there is no leader and no job runs", "start one with `taskq worker`"
+    elif not any(worker.is_leader for worker in p.live):
+        advice = "unless one has just stopped, look for a session that holds a lock on maintenance_leader"
+        yield True, f"there is no leader among {counted(len(p.live), 'live worker')}, so no sweep runs", advice
+
+
+def _workers(p: Patient) -> Said:
+    for worker in p.workers:
+        if worker.state == "silent" and -worker.lease_left < _LATELY * p.patience:
+            advice = "its jobs run again by themselves; find out whether it was killed, frozen or cut off"
+            yield False, f"worker {_named(worker)} went silent {span(worker.seen_ago)} ago, with no goodbye", advice
+
+
+def _promotion(p: Patient) -> Said:
+    if p.backlog.oldest_due > p.patience:
+        advice = "more workers will not help; make sure that one leads, and read its log for sweep.* events"
+        yield True, f"promotion has stalled: a scheduled job has been due for {span(p.backlog.oldest_due)}", advice
+
+
+def _queues(p: Patient) -> Said:
+    depths = Counter[str]()
+    for each in p.backlog.waiting:
+        depths[each.queue] += 0 if each.is_paused else each.jobs
+    for queue, jobs in depths.items():
+        if jobs and not p.backlog.workers_of(queue):
+            advice = "start a worker with this queue in --queues, or move its actors with `taskq actor-config`"
+            yield True, f"queue {queue!r} has {counted(jobs, 'due job')} and no live worker", advice
+
+
+def _stranded(p: Patient) -> Said:
+    for each in p.backlog.waiting:
+        jobs = f"{counted(each.jobs, 'job')} of actor {each.actor!r}"
+        if each.stranded == "no_actor_config":
+            advice = "deploy a worker that has the actor, or mend the producer's spelling and cancel these jobs"
+            yield True, f"{jobs} cannot run: no worker has ever registered that actor", advice
+        elif each.stranded and p.backlog.workers_of(each.queue):
+            advice = "give one of them the actor, or move it with `taskq actor-config move-queue`"
+            yield True, f"{jobs} cannot run: no worker of queue {each.queue!r} has that actor", advice
+
+
+def _backlog(p: Patient) -> Said:
+    for each in p.backlog.waiting:
+        what = f"{counted(each.jobs, 'job')} of actor {each.actor!r} in queue {each.queue!r}"
+        if each.is_paused:
+            yield False, f"a pause holds {what}", "resume the queue or the actor when it is time"
+        elif each.oldest > _LONG_WAIT * p.patience and not each.stranded and p.backlog.oldest_due <= p.patience:
+            is_blocked = p.backlog.by_queue[each.queue, "blocked"] > p.backlog.by_queue[each.queue, "pending"]
+            advice = "a lock, cap or rate holds them; raise it" if is_blocked else "add workers, or raise concurrency"
+            yield True, f"the oldest of {what} has waited for {span(each.oldest)}", advice
+
+
+def _leases(p: Patient) -> Said:
+    _, expired, longest = p.backlog.leases
+    if (longest or 0) > p.patience:
+        advice = "make sure that a worker leads, and that no open transaction holds their rows"
+        yield True, f"the lease of {counted(expired, 'running job')} ran out up to {span(longest or 0)} ago", advice
+
+
+def _abandoned(p: Patient) -> Said:
+    for each in p.link.run(census.ended_lately, p.tables, "abandoned", _LATELY * p.patience, 1000):
+        advice = "check what they left behind, and give the actor checkpoints or executor='process'"
+        yield True, f"{counted(each.jobs, 'job')} of actor {each.actor!r} ignored a cancel", advice
+
+
+def _schedules(p: Patient) -> Said:
+    now: datetime = p.link.run(cron.clock)
+    for each in p.link.run(describe, p.tables):
+        name, late = f"schedule {each.name!r}", (now - each.next_fires[0]).total_seconds() if each.next_fires else 0
+        if each.disabled_by == "auto":
+            advice = "mend the cause, then deploy or run `taskq cron enable`"
+            yield True, f"{name} was disabled after repeated failures: {each.last_fire_error}", advice
+        elif each.state == "dormant":
+            yield False, f"{name} is declared by no live worker", "if it has left the code, `taskq cron delete` it"
+        elif each.state == "active" and each.last_fire_error:
+            yield False, f"{name} failed to fire: {each.last_fire_error}", "mend it before it is disabled"
+        elif late > p.patience and p.live:
+            advice = "look for a session that holds its row, or for a slow factory"
+            yield True, f"{name} has been due for {span(late)}", advice
+        if each.is_falling_behind:
+            pace = f"every {span(each.fires_every or 0)}, and a job takes {span(each.clears_in or 0)} to clear"
+            yield True, f"{name} is running away: it fires {pace}", "add workers, fire less often or skip_if_unfinished"
+
+
+def _stalls(p: Patient) -> Said:
+    places = Counter[tuple[str, str, str]]()
+    for stall in (stall for worker in p.live for stall in worker.stalls):
+        places[stall["actor"], stall["kind"], stall["location"]] += stall["count"]
+    for (actor, kind, location), times in places.most_common(5):
+        advice = "make it a sync actor" if kind == "blocking_call" else "give it executor='process'"
+        who = f"actor {actor!r}" if actor else "code outside any job"
+        yield times >= _MANY_STALLS, f"{who} stalled the event loop {counted(times, 'time')} at {location}", advice
+
+
+def _horizon(p: Patient) -> Said:
+    holder, seconds = p.pin
+    if holder is None:
+        return
+    is_untimed = holder.began_ago is None and not seconds
+    is_long = seconds > _LONG_PIN * p.patience or holder.transactions > _MANY_TRANSACTIONS
+    if not (is_long or (is_untimed and holder.transactions > _LONG_PIN * p.patience)):
+        return
+    details = {"pid": holder.pid, "user": holder.user, "database": holder.database, "state": holder.state}
+    who = f"a {holder.kind.replace('_', ' ')}" + (f" named {holder.name!r}" if holder.name else "")
+    if known := ", ".join(f"{name} {value}" for name, value in details.items() if value):
+        who += f" ({known})"
+    advice = {
+        "prepared_transaction": "finish it with COMMIT PREPARED or ROLLBACK PREPARED",
+        "replication_slot": "let its standby catch up, or drop the slot if that is gone",
+        "standby": "end the long query on that standby, or turn its hot_standby_feedback off",
+    }.get(holder.kind, f"have its owner end it, or run SELECT pg_terminate_backend({holder.pid})")
+    if holder.pid and holder.state is None:
+        advice += "; to see more of other roles' sessions, this role needs pg_read_all_stats"
+    length = counted(holder.transactions, "transaction") + ("" if is_untimed else f" and {span(seconds)}")
+    yield is_long, f"{who} has pinned the MVCC horizon for {length}, so vacuum frees nothing", advice
+
+
+def _bloat(p: Patient) -> Said:
+    live, dead, size, vacuumed_ago, is_on = p.link.run(horizon.upkeep, p.tables)
+    if not is_on:
+        yield True, "autovacuum is off for the jobs table", "turn it on, or the table grows without end"
+    if dead > max(_MANY_DEAD_ROWS, live):
+        is_pinned = p.pin.seconds > p.patience
+        is_stuck = is_pinned or (vacuumed_ago or 0) > _LONG_PIN * p.patience
+        advice = "end what pins the horizon" if is_pinned else "if this lasts, give autovacuum more workers"
+        yield is_stuck, f"the jobs table has {dead:,} dead rows to {live:,} live, in {size >> 20:,} MiB", advice
+
+
+def _listen(p: Patient) -> Said:
+    advice = "they poll, so jobs start up to a second late; set TASKQ_LISTEN_URL to a direct URL of the primary"
+    for state, cause in (("failing", "LISTEN delivers nothing to"), ("pooled", "a pooler keeps LISTEN from")):
+        if deaf := [worker for worker in p.live if worker.listening == state]:
+            yield state == "failing", f"{cause} {counted(len(deaf), 'worker')}, such as {_named(deaf[0])}", advice
+
+
+def _run_times(p: Patient) -> Said:
+    timeouts, since = p.link.run(config.timeouts, p.tables), _RUNS_SINCE * p.patience
+    for each in p.link.run(census.ended_lately, p.tables, "failed", _LATELY * p.patience, 5000):
+        if each.timed_out:
+            advice = "raise its timeout, or split the work into steps"
+            yield True, f"{counted(each.timed_out, 'job')} of actor {each.actor!r} failed by timing out", advice
+    for each in p.link.run(census.ended_lately, p.tables, "succeeded", since, 20_000):
+        slow, timeout = each.slow or 0, timeouts.get(each.actor)
+        runs = f"one in twenty runs of actor {each.actor!r} takes {span(slow)} or more"
+        if timeout and slow > _NEAR * timeout:
+            yield True, f"{runs}, against a timeout of {span(timeout)}", "raise its timeout, or split the work"
+        graces = [w.supervisor_grace for w in p.live if w.supervisor_grace and each.actor in w.actors]
+        if graces and slow > _NEAR * stop_times(min(graces), Settings.cleanup_grace_period).deadline:
+            advice = "a deploy will interrupt it; raise the grace (`taskq deploy` works it out), or use steps"
+            yield True, f"{runs}, against a supervisor's grace of {span(min(graces))}", advice
+
+
+def _named(worker: WorkerInfo) -> str:
+    return f"{worker.hostname}:{worker.pid}"
+
+
+CHECKS: dict[str, Callable[[Patient], Said]] = {
+    "leader": _leader,
+    "workers": _workers,
+    "promotion": _promotion,
+    "unserved_queues": _queues,
+    "stranded_jobs": _stranded,
+    "backlog": _backlog,
+    "expired_leases": _leases,
+    "abandoned_jobs": _abandoned,
+    "schedules": _schedules,
+    "stalls": _stalls,
+    "horizon": _horizon,
+    "bloat": _bloat,
+    "listen": _listen,
+    "run_times": _run_times,
+}

@@ -1,0 +1,43 @@
+"""For how long vacuum has been held back."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from taskq_sa._core import horizon, snapshots
+from taskq_sa._core.horizon import Holder
+from taskq_sa._core.tables import Tables
+from taskq_sa._db.link import Link
+
+_MOST_MARKS = 256
+_YOUNG = 3  # Transactions. On a quiet server an old session holds back next to nothing.
+
+
+class Pin(NamedTuple):
+    holder: Holder | None
+    seconds: float
+
+
+class HorizonWatch:
+    """It notes when transaction ids were handed out, since a slot has no time, and a session's may mislead."""
+
+    def __init__(self, t: Tables) -> None:
+        self._tables = t
+        self._marks: deque[tuple[int, float]] = deque()  # The next id, and when it was that.
+
+    def read(self, link: Link) -> Pin:
+        holder = link.run(horizon.holder)
+        next_xid, now = link.run(snapshots.peek, self._tables).xmax, time.monotonic()
+        if self._marks and self._marks[-1][0] > next_xid:  # Another server.
+            self._marks.clear()
+        self._marks.append((next_xid, now))
+        oldest = next_xid - (holder.transactions if holder else 0)
+        while len(self._marks) > 1 and self._marks[1][0] <= oldest + _YOUNG:
+            self._marks.popleft()
+        if len(self._marks) > _MOST_MARKS:
+            self._marks = deque(list(self._marks)[::2])
+        passed_at = next((at for xid, at in self._marks if xid > oldest + _YOUNG), None)
+        if holder is None or passed_at is None:
+            return Pin(holder, 0.0)
+        began_unseen = self._marks[0][0] > oldest + _YOUNG
+        return Pin(holder, max(now - passed_at, (holder.began_ago or 0.0) if began_unseen else 0.0))

@@ -1,0 +1,64 @@
+"""How fast a worker's claims are, against how fast they have been. Its memory does not grow with their number."""
+
+import math
+from collections import Counter, deque
+from typing import NamedTuple
+
+_STEP = math.log(1.05)  # Latencies are counted in steps of 5%.
+_PERIODS_A_DAY = 1440
+_HEALTHY = 2.0
+_LEAST_BASELINE = 0.0025  # An idle worker's claims find nothing, and a busy one is not degraded beside those.
+
+
+class Reading(NamedTuple):
+    p50: float
+    p95: float
+    p99: float
+    per_second: float
+    degradation: float
+
+
+class ClaimHealth:
+    """The baseline is the lowest decile of a day's p99s, one a period.
+
+    A period that is twice as slow as the baseline stays out of it. So a slow decay freezes the baseline, where it
+    would drag a mean or a median along.
+    """
+
+    def __init__(self, period: float, now: float) -> None:
+        self._period = period
+        self._steps: Counter[int] = Counter()
+        self._earlier: Counter[int] = Counter()
+        self._began = self._earlier_began = now
+        self._p99s: deque[float] = deque(maxlen=_PERIODS_A_DAY)
+        self._baseline: float | None = None
+
+    def record(self, seconds: float, now: float) -> None:
+        if now - self._began >= self._period:
+            self._close_period(now)
+        self._steps[math.ceil(math.log(max(seconds, 1e-6)) / _STEP)] += 1
+
+    def read(self, now: float) -> Reading | None:
+        """Over this period and the last, from any thread. None if the worker has not claimed lately."""
+        steps = Counter(dict.copy(self._steps)) + self._earlier
+        if not steps or now - self._began > 2 * self._period:
+            return None
+        p50, p95, p99 = (_quantile(steps, share) for share in (0.5, 0.95, 0.99))
+        rate = steps.total() / max(now - self._earlier_began, 1.0)
+        return Reading(p50, p95, p99, rate, p99 / self._baseline if self._baseline else 1.0)
+
+    def _close_period(self, now: float) -> None:
+        if self._steps and (p99 := _quantile(self._steps, 0.99)) <= _HEALTHY * (self._baseline or math.inf):
+            self._p99s.append(p99)
+            self._baseline = max(sorted(self._p99s)[len(self._p99s) // 10], _LEAST_BASELINE)
+        is_recent = now - self._began < 2 * self._period
+        self._earlier, self._earlier_began = (self._steps, self._began) if is_recent else (Counter(), now)
+        self._steps, self._began = Counter(), now
+
+
+def _quantile(steps: Counter[int], share: float) -> float:
+    left = share * steps.total()
+    for step in sorted(steps):
+        if (left := left - steps[step]) <= 0:
+            break
+    return math.exp(step * _STEP)

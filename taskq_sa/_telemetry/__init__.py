@@ -1,0 +1,1 @@
+"""Metrics and traces, through whichever OpenTelemetry providers the application has."""

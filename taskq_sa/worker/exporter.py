@@ -1,0 +1,63 @@
+"""Serving the database's gauges with no worker running."""
+
+import signal
+import threading
+import time
+from functools import partial
+
+from taskq_sa._core import version
+from taskq_sa._core.tables import tables
+from taskq_sa._db import engines, faults
+from taskq_sa._db.link import Link
+from taskq_sa._telemetry.export import Exports
+from taskq_sa._telemetry.metrics import Metrics
+from taskq_sa.errors import DatabaseUnavailable
+from taskq_sa.settings import Settings
+from taskq_sa.worker import chores, samplers
+from taskq_sa.worker.probes import ProbeServer, Report, sweeps_report
+from taskq_sa.worker.threads import report
+
+
+def run(url: str, settings: Settings, address: tuple[str, int]) -> None:
+    """Until SIGTERM or SIGINT. It outlasts an outage, also at its start, since that is when it is needed."""
+    engine, timeout = engines.engine_for(url, settings, asynchronous=False), settings.sweep_statement_timeout
+    link = Link(engine, timeout, lock_timeout=timeout / 10)
+    try:
+        faults.with_retries(engine, 0, partial(link.run, version.require_usable, tables(settings.schema)))
+    except DatabaseUnavailable as error:
+        report("exporter.failed", error)
+    exports = Exports("taskq-exporter", prometheus=True, otlp=True)
+    metrics = Metrics(settings.schema, [exports.meter_provider])
+    duties = samplers.chores(settings, metrics)
+    chores.publish(metrics, duties, lambda: duties)
+
+    def ready() -> Report:
+        sweeps = sweeps_report(duties)
+        is_ready = link.is_open and all(chore.succeeded for chore in duties) and not sweeps["degraded"]
+        return is_ready, {"status": "ready" if is_ready else "not_ready", "samplers": sweeps}
+
+    stopped = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From another thread, as the handler may interrupt this one while it holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stopped.set).start())
+    server = ProbeServer(address, exports.scrape, lambda: (True, {"status": "live"}), ready)
+    try:
+        while not stopped.wait(_round(link, duties)):
+            pass
+    finally:
+        server.close()
+        link.close()
+        exports.close()
+
+
+def _round(link: Link, duties: list[chores.Chore]) -> float:
+    try:
+        for chore in duties:
+            if chore.due_at <= time.monotonic():
+                chore.run(link)
+    except Exception as error:
+        report("exporter.failed", error)
+        for chore in duties:
+            chore.rewind()
+        return 1.0
+    return max(0.0, min(chore.due_at for chore in duties) - time.monotonic())
