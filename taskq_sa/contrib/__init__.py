@@ -1,0 +1,1 @@
+"""What `taskq alerts` prints: Prometheus rules and a Grafana dashboard."""

@@ -1,0 +1,35 @@
+"""What the rules and the panels read, and promtool."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from taskq_sa.contrib import _alerts, _dashboard
+
+SERIES = r"\b(?:taskq|messaging)_\w+"
+
+
+def rules(**options):
+    return [rule for group in _alerts.groups(**options) for rule in group["rules"]]
+
+
+def panel_queries(**options):
+    panels = json.loads(_dashboard.dashboard(**options))["panels"]
+    return [target for panel in panels for target in panel.get("targets", ())]
+
+
+def metrics_read():
+    """The name of every series in a rule or a panel, as it is scraped: a histogram's ends in `_bucket`."""
+    return {name for each in (*rules(), *panel_queries()) for name in re.findall(SERIES, each["expr"])}
+
+
+def promtool(*arguments):
+    if not shutil.which("promtool"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("promtool is not installed")
+    environment = {**os.environ, "GOGC": "400"}  # Fewer collections make it faster.
+    done = subprocess.run(["promtool", *map(str, arguments)], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
