@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks import buffers, chaos, drain, horizon, limits, maintenance, report, soak, storage
-from benchmarks.contenders import CONTENDERS, TASKQ
+from benchmarks import buffers, chaos, drain, drill, horizon, limits, maintenance, report, soak, storage
+from benchmarks.contenders import CONTENDERS, OBSERVED, TASKQ
 from benchmarks.server import Server, open_server
 from taskq_sa._embedded import EmbeddedPostgres
 
@@ -31,15 +31,16 @@ def main() -> None:
 @main.command("drain")
 @click.option("--jobs", type=COUNT, default=20_000)
 @click.option("--runs", type=COUNT, default=5, help="For each queue.")
+@click.option("--observed", is_flag=True, help="Also measure a worker whose /metrics is scraped every second.")
 @concurrency_option
 @url_option
 @out_option
-def drain_command(jobs: int, runs: int, concurrency: int, url: str | None, out: Path) -> None:
+def drain_command(jobs: int, runs: int, observed: bool, concurrency: int, url: str | None, out: Path) -> None:
     """One worker drains no-op jobs, beside other queues."""
     out.mkdir(parents=True, exist_ok=True)
     with open_server(url) as server:
-        results = drain.measure(server, CONTENDERS, jobs, concurrency, runs)
-        report.save(out / "drain.json", server, CONTENDERS, results)
+        contenders = [*CONTENDERS, OBSERVED] if observed else CONTENDERS
+        report.save(out / "drain.json", server, contenders, drain.measure(server, contenders, jobs, concurrency, runs))
 
 
 @main.command("horizon")
@@ -131,6 +132,18 @@ def chaos_command(seed: int, jobs: int, faults: int, control: bool, logs: Path |
         click.echo(chaos.summary(results))
         name = "chaos-control.json" if control else "chaos.json"
         report.save(out / name, Server(postgres.url, embedded=True), [TASKQ], results)
+    _judge(results["violations"])
+
+
+@main.command("drill")
+@click.option("--only", type=click.Choice(list(drill.INCIDENTS)), multiple=True)
+@out_option
+def drill_command(only: tuple[str, ...], out: Path) -> None:
+    """Incidents, against a real Prometheus and the doctor."""
+    out.mkdir(parents=True, exist_ok=True)
+    with EmbeddedPostgres() as postgres:
+        results = drill.run(postgres.url, only or drill.INCIDENTS)
+        report.save(out / "drill.json", Server(postgres.url, embedded=True), [TASKQ], results)
     _judge(results["violations"])
 
 

@@ -35,6 +35,8 @@ __all__ = [
     "Worker",
     "actor",
     "current_job",
+    "job_middleware",
+    "worker_lifespan",
 ]
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ if TYPE_CHECKING:
         SchemaError,
         TaskQError,
     )
+    from taskq_sa.hooks import job_middleware, worker_lifespan
     from taskq_sa.models import ActorConfig, Attempt, Backoff, Job, QueueInfo, RateLimit, ScheduleInfo
     from taskq_sa.schedules import Schedule
     from taskq_sa.worker import Worker
@@ -63,7 +66,7 @@ else:
     def __getattr__(name):
         # Loaded on first use, so that `taskq --help` does not wait for SQLAlchemy and pydantic.
         if name in __all__:
-            for home in ("errors", "models", "actors", "context", "schedules", "client", "worker"):
+            for home in ("errors", "models", "actors", "context", "schedules", "hooks", "client", "worker"):
                 module = vars(importlib.import_module(f"taskq_sa.{home}"))
                 if name in module:
                     return globals().setdefault(name, module[name])

@@ -6,7 +6,10 @@ import copy
 import functools
 import inspect
 import json
+import weakref
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from itertools import count
 from typing import Any, Generic, ParamSpec, Protocol, Unpack, overload
 
 from pydantic import PydanticUndefinedAnnotation
@@ -23,6 +26,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R", default=Any, covariant=True)
 V = TypeVar("V")
+
+_declared: weakref.WeakValueDictionary[int, AnyActor] = weakref.WeakValueDictionary()
+_numbers = count()
+
+
+def declared() -> list[AnyActor]:
+    """Every actor in this process, oldest first, for the pytest plugin. Workers run only what they are given."""
+    return list(_declared.values())
 
 
 class Call(Generic[R]):
@@ -113,6 +124,7 @@ class Actor(Generic[P, T, R]):
             # An annotation may name a class that is defined further down; the first use tries again.
             if not isinstance(error.__cause__, NameError | AttributeError):
                 raise
+        _declared[next(_numbers)] = self
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._function(*args, **kwargs)
@@ -152,6 +164,16 @@ class Actor(Generic[P, T, R]):
         """From decoded arguments, so that a job gets the same keys however it was enqueued."""
         given = {**self._defaults, **arguments}
         return {column: keys.render(field, template, given) for column, (field, template) in self._templates.items()}
+
+    def _options_by_name(self, payload: str | None) -> Options:
+        """For a job that was enqueued without this code: the options, and the keys for its stored payload."""
+        if payload is None:
+            return self._options
+        for read in (self._codecs[0].decode, json.loads):
+            with suppress(Exception):
+                return self._options | self._keys_for(read(payload))
+        # The job does not fit this worker's code. Should it fit another's, a key that is too coarse beats none.
+        return self._options | {column: keys.stored(template) for column, (_, template) in self._templates.items()}
 
     def _check_failure_handler(self, handler: object) -> None:
         """It gets this actor's payload, so it must take every argument, and need none that may be absent."""

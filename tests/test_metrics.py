@@ -18,6 +18,7 @@ from taskq_sa._telemetry import catalogue
 from taskq_sa._telemetry.metrics import Metrics, is_real
 from taskq_sa.settings import worker_settings
 from tests.support.jobs import noop
+from tests.support.promql import metrics_read
 from tests.support.proxy import Proxy
 from tests.support.rig import ROOT
 from tests.support.scraping import Endpoint
@@ -34,8 +35,6 @@ def observed(rig, *actors, **settings):
 
 
 def test_a_real_worker_serves_every_metric_that_a_rule_or_a_panel_reads(one_rig):
-    from tests.support.promql import metrics_read
-
     worker = one_rig.spawn_worker("tests.support.schedules", "--http=127.0.0.1:0", metrics_interval=0.1)
     endpoint = Endpoint.of(worker)
     declared = {name + "_bucket" * (each.kind == "histogram") for name, each in catalogue.ALL.items()}

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -59,7 +59,7 @@ def goodbye(conn: sa.Connection, t: Tables, worker_id: UUID, *, keep_row: bool) 
 def listed(conn: sa.Connection, t: Tables) -> list[WorkerInfo]:
     found = []
     for row in conn.execute(_listed(t)):
-        fields = row._asdict() | {
+        fields: dict[str, Any] = row._asdict() | {
             "id": UUID(row.id),
             "actors": json.loads(row.actors),
             "stalls": json.loads(row.stalls),

@@ -9,7 +9,7 @@ from taskq_sa.cli import actor_config, alerts, cron, demo, deploy, drain, enqueu
 from taskq_sa.errors import TaskQError
 
 
-class _Commands(click.Group):
+class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -17,7 +17,7 @@ class _Commands(click.Group):
             raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="taskq-sa")
 def main() -> None:
     """A job queue in PostgreSQL.

@@ -10,6 +10,8 @@ from taskq_sa.errors import InvalidArgument
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+DEFAULTS = "taskq_sa.defaults"  # In the context's `meta`: the engine and the schema of a host application.
+
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
@@ -30,11 +32,24 @@ def names(texts: Iterable[str]) -> list[str]:
     return [name for group in groups for name in group]
 
 
-schema = click.option("--schema", metavar="NAME", help="The queue's schema [env TASKQ_SCHEMA_NAME, else taskq].")
-database = together(
-    click.option("--database-url", "--url", "url", metavar="URL", help="The database [env TASKQ_DATABASE_URL]."), schema
-)
+def _or_default(ctx: click.Context, parameter: click.Parameter, value: object) -> object:
+    return ctx.meta.get(DEFAULTS, {}).get(parameter.name) if value is None else value
 
+
+schema = click.option(
+    "--schema", metavar="NAME", callback=_or_default, help="The queue's schema [env TASKQ_SCHEMA_NAME, else taskq]."
+)
+database = together(
+    click.option(
+        "--database-url",
+        "--url",
+        "url",
+        metavar="URL",
+        callback=_or_default,
+        help="The database [env TASKQ_DATABASE_URL].",
+    ),
+    schema,
+)
 logs = together(
     click.option(
         "--log-level",

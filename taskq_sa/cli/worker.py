@@ -5,6 +5,7 @@ import shlex
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,7 @@ import click
 from taskq_sa._log import set_up
 from taskq_sa.cli import options
 
-_worker_options = options.together(
-    click.argument("modules", nargs=-1, required=True),
+worker_options = options.together(
     click.option(
         "--queues",
         "--queue",
@@ -42,19 +42,21 @@ _worker_options = options.together(
 
 
 @click.command()
-@_worker_options
+@click.argument("modules", nargs=-1, required=True)
+@worker_options
 @options.database
-def worker(url: str | None, **given: Any) -> None:
+def worker(**given: Any) -> None:
     """Run the actors in MODULES, such as myapp.jobs.
 
     A package is searched with all its modules. SIGTERM or Ctrl-C lets the running jobs finish; a second one
     interrupts them and hands them back.
     """
-    _run_worker(url, **given)
+    run(**given)
 
 
 @click.command()
-@_worker_options
+@click.argument("modules", nargs=-1, required=True)
+@worker_options
 @options.schema
 @click.option(
     "--data-dir",
@@ -77,12 +79,12 @@ def dev(data_dir: Path, **given: Any) -> None:
         click.echo(
             f"The database is ready. For your application:\n\n  export TASKQ_DATABASE_URL={shlex.quote(server.url)}\n"
         )
-        _run_worker(server.url, **given)
+        run(url=server.url, **given)
 
 
-def _run_worker(
-    url: str | None,
-    modules: tuple[str, ...],
+def run(
+    modules: Sequence[Any],
+    url: Any,
     queues: tuple[str, ...],
     labels: tuple[str, ...],
     until_idle: bool,

@@ -1,1 +1,1 @@
-"""What `taskq alerts` prints: Prometheus rules and a Grafana dashboard."""
+"""Glue for other tools: Flask, Alembic, Prometheus and Grafana."""

@@ -1,5 +1,6 @@
 """Inside a child of the process executor: it runs one job at a time, and dies with its worker."""
 
+import asyncio
 import contextvars
 import ctypes
 import importlib
@@ -10,21 +11,23 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import reduce
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 from uuid import UUID
 
-import sqlalchemy as sa
-
+from taskq_sa import hooks
 from taskq_sa._codec import failures
 from taskq_sa._core.claim import Claimed
+from taskq_sa._db.portable import Portable
 from taskq_sa._log import set_up
 from taskq_sa._policy.outcomes import Outcome
 from taskq_sa.actors import Actor, AnyActor
 from taskq_sa.context import JobContext
 from taskq_sa.errors import DatabaseUnavailable
+from taskq_sa.hooks import Hook
 from taskq_sa.settings import Settings
 from taskq_sa.worker import signals
 from taskq_sa.worker.host import WorkerHost
@@ -35,10 +38,11 @@ _BEAT_GAP = 0.05
 
 
 class Setup(NamedTuple):
-    url: str | sa.URL
+    database: Portable
     settings: Settings
     worker_id: UUID
     logs: tuple[int, str] | None  # Their level and form, or None if the worker's process logs nowhere.
+    hooks: list[Callable[[], Hook]]
 
 
 class Address(NamedTuple):
@@ -47,12 +51,15 @@ class Address(NamedTuple):
     module: str
     attribute: str
 
+    def load(self) -> Any:
+        return reduce(getattr, self.attribute.split("."), importlib.import_module(self.module))
 
-def address_of(actor: AnyActor) -> Address | None:
+
+def address_of(actor: AnyActor | Hook) -> Address | None:
     module: Any = sys.modules.get(actor.__module__)
     names = [name for name, value in vars(module).items() if value is actor] if module else []
     with suppress(AttributeError):
-        qualified = actor._function.__qualname__
+        qualified = actor._function.__qualname__ if isinstance(actor, Actor) else actor.name
         names += [qualified] if reduce(getattr, qualified.split("."), module) is actor else []
     return Address(actor.__module__, names[0]) if names else None
 
@@ -62,7 +69,8 @@ def main(pipe: Connection, setup: Setup) -> None:
     os.setsid()  # So that a terminal's Ctrl-C misses it, and a kill also takes what its job has started.
     host = _ChildHost(pipe, setup)
     threading.Thread(target=host.listen, name="taskq-parent", daemon=True).start()
-    with signals.handled_by(lambda: None):  # A supervisor may signal every process, but the worker decides.
+    # A supervisor may signal every process, but the worker decides.
+    with signals.handled_by(lambda: None), host.afterwards:
         while job := host.jobs.get():
             host.run(*job)
             with suppress(Exception):
@@ -73,13 +81,16 @@ class _ChildHost(WorkerHost):
     """Steps go through the worker, so that a child needs no connection of its own for them."""
 
     def __init__(self, pipe: Connection, setup: Setup) -> None:
-        super().__init__(setup.url, setup.settings, setup.worker_id)
+        super().__init__(setup.database.source(), setup.settings, setup.worker_id)
         self.jobs: queue.SimpleQueue[tuple[Claimed, Address] | None] = queue.SimpleQueue()
         self._pipe, self._logs = pipe, setup.logs
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending, self._asking = threading.Lock(), threading.Lock()
         self._run: Run | None = None
         self._beat_sent_at = 0.0
+        self._rebuilds = setup.hooks
+        self._hooks: list[Hook] | None = None
+        self.afterwards = ExitStack()
 
     def listen(self) -> None:
         with suppress(EOFError, OSError):
@@ -97,20 +108,32 @@ class _ChildHost(WorkerHost):
 
     def run(self, claimed: Claimed, address: Address) -> None:
         try:
-            actor = reduce(getattr, address.attribute.split("."), importlib.import_module(address.module))
+            actor = address.load()
             if not isinstance(actor, Actor):
                 raise TypeError(f"{address.module}.{address.attribute} is no longer an actor")
+            if self._hooks is None:
+                self._hooks = self._enter_lifespans()
         except BaseException as error:
             failure = failures.describe(error)
             return self._send("ended", (Outcome(claimed.id, claimed.claim_no, "errored", None, failure), False))
         if self._logs:
             set_up(*self._logs)
         run = self._run = Run(claimed, actor, self)
+        run.middleware = hooks.middleware(self._hooks)
         run.claimed_at = run.began_at = time.monotonic()
         self._send("began", None)
         outcome = contextvars.copy_context().run(run.call)
         self._run = None
         self._send("ended", (outcome, run._was_told))
+
+    def _enter_lifespans(self) -> list[Hook]:
+        """With the first job, which fails if they do. Their loop rests while jobs run."""
+        found, stack = [rebuild() for rebuild in self._rebuilds], AsyncExitStack()
+        if not all(hook._is_middleware for hook in found):
+            loop = self.afterwards.enter_context(asyncio.Runner())
+            loop.run(stack.enter_async_context(hooks.lifespans(found)))
+            self.afterwards.callback(lambda: loop.run(stack.aclose()))
+        return found
 
     def beat(self, job: JobContext) -> None:
         if (now := time.monotonic()) - self._beat_sent_at > _BEAT_GAP:

@@ -1,4 +1,4 @@
-"""Finding actors and schedules in modules and packages."""
+"""Finding actors, schedules and hooks in modules and packages."""
 
 import importlib
 import os
@@ -9,34 +9,58 @@ from typing import NamedTuple
 
 from taskq_sa.actors import Actor, AnyActor
 from taskq_sa.errors import ConfigurationError
+from taskq_sa.hooks import Hook
 from taskq_sa.schedules import Schedule
-from taskq_sa.worker.child import address_of
+from taskq_sa.worker.child import Address, address_of
 
-Declared = AnyActor | Schedule
-Source = Declared | ModuleType | str
+
+class Imported(NamedTuple):
+    """A module whose submodules are left alone."""
+
+    module: ModuleType
+
+
+Declared = AnyActor | Schedule | Hook
+Source = Declared | ModuleType | Imported | str
 
 
 class Found(NamedTuple):
     actors: dict[str, AnyActor]
     schedules: dict[str, Schedule]
+    hooks: list[Hook]
 
 
 def discover(*groups: Source | Iterable[Source]) -> Found:
     listed = [source for group in groups for source in _listed(group)]
-    found = Found({}, {})
-    for each in (each for source in listed for each in _declared_in(source)):
-        if isinstance(each, Actor):
-            _add(each, found.actors)
-        elif found.schedules.setdefault(each.name, each) is not each:
-            raise ConfigurationError(f"two schedules are named {each.name!r}; give one of them another name")
+    found = gather(listed)
+    in_children = any(actor._options.get("executor") == "process" for actor in found.actors.values())
+    for hook in found.hooks if in_children else ():
+        if hook._rebuild is None:
+            raise ConfigurationError(f"hook {hook.name}: to run in a process, it must be importable from its module")
     if not found.actors:
-        where = ", ".join(str(getattr(source, "__name__", source)) for source in listed) or "an empty list"
+        modules = (source.module if isinstance(source, Imported) else source for source in listed)
+        names = (str(getattr(each, "__name__", each)) for each in modules if not isinstance(each, Hook | Schedule))
+        where = ", ".join(names) or "an empty list"
         raise ConfigurationError(f"no actors were found in {where}; declare one with @actor")
     return found
 
 
+def gather(sources: Iterable[Source]) -> Found:
+    found = Found({}, {}, [])
+    for each in (each for source in sources for each in _declared_in(source)):
+        if isinstance(each, Actor):
+            _add(each, found.actors)
+        elif isinstance(each, Hook):
+            if each._rebuild is None and (address := address_of(each)):
+                each._rebuild = address.load
+            found.hooks.extend([] if each in found.hooks else [each])
+        elif found.schedules.setdefault(each.name, each) is not each:
+            raise ConfigurationError(f"two schedules are named {each.name!r}; give one of them another name")
+    return found
+
+
 def _listed(group: Source | Iterable[Source]) -> list[Source]:
-    return list(group) if isinstance(group, Iterable) and not isinstance(group, str) else [group]
+    return list(group) if isinstance(group, Iterable) and not isinstance(group, str | Imported) else [group]
 
 
 def _add(actor: AnyActor, actors: dict[str, AnyActor]) -> None:
@@ -54,16 +78,20 @@ def _add(actor: AnyActor, actors: dict[str, AnyActor]) -> None:
 
 
 def _declared_in(source: object) -> Iterator[Declared]:
-    if isinstance(source, Actor | Schedule):
+    if isinstance(source, Actor | Schedule | Hook):
         yield source
+    elif isinstance(source, Imported):
+        # type(), because isinstance() would wake a lazy proxy such as Flask's `request`.
+        for name, value in list(vars(source.module).items()):
+            if type(value) is Hook:
+                value._rebuild = value._rebuild or Address(source.module.__name__, name).load
+            if issubclass(type(value), Actor | Schedule | Hook):
+                yield value
+            elif type(value) in (list, tuple):  # Schedules are often made in a loop.
+                yield from (item for item in value if issubclass(type(item), Schedule))
     elif isinstance(source, str | ModuleType):
         for module in _with_submodules(_imported(source) if isinstance(source, str) else source):
-            # type(), because isinstance() would wake a lazy proxy such as Flask's `request`.
-            for value in list(vars(module).values()):
-                if issubclass(type(value), Actor | Schedule):
-                    yield value
-                elif type(value) in (list, tuple):  # Schedules are often made in a loop.
-                    yield from (item for item in value if issubclass(type(item), Schedule))
+            yield from _declared_in(Imported(module))
     else:
         raise ConfigurationError(f"{source!r} is not an actor or a module; is @actor missing?")
 

@@ -1,16 +1,13 @@
 """The next jobs for one worker: its claim cursor, driven against the database."""
 
-import json
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 import sqlalchemy as sa
 
 from taskq_sa._core import claim, intake, landmarks, snapshots
 from taskq_sa._core.claim import Claimant, Claimed, Gated
 from taskq_sa._core.tables import Tables
-from taskq_sa._policy import keys
 from taskq_sa._policy.claim_cursor import INTAKE, ClaimCursor, Range
 from taskq_sa._policy.gates import Candidate
 from taskq_sa._policy.history import History
@@ -124,11 +121,4 @@ class Feed:
         return bool(queues)
 
     def _defaults(self, actor: AnyActor, payload: str | None) -> Options:
-        options = actor._options | {"queue": self.viewer.rules.actors[actor.name].queue or actor.queue}
-        if payload is None:
-            return options
-        for read in (actor._codecs[0].decode, json.loads):
-            with suppress(Exception):
-                return options | actor._keys_for(read(payload))
-        # The job does not fit this worker's code. Should it fit another's, a key that is too coarse beats none.
-        return options | {column: keys.stored(template) for column, (_, template) in actor._templates.items()}
+        return actor._options_by_name(payload) | {"queue": self.viewer.rules.actors[actor.name].queue or actor.queue}

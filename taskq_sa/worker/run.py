@@ -4,6 +4,8 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from taskq_sa import _checks
@@ -16,6 +18,7 @@ from taskq_sa._policy.options import Options, overrides_from_json
 from taskq_sa._policy.outcomes import PAST_DEADLINE, Kind, Outcome
 from taskq_sa.context import JobContext, Snooze, running
 from taskq_sa.errors import JobTimeout
+from taskq_sa.hooks import Hook, await_within, call_within
 
 Reason = Literal["hand-back", "isolation", "heartbeat_timeout", "timeout", "schedule_to_close", "cancel", "lost lease"]
 # When there are several, the later one here decides the outcome.
@@ -28,6 +31,7 @@ UNCOMMITTED = Failure("CompletionNotCommitted", "the actor returned without comm
 class Run(JobContext):
     """The worker's side of a job's context."""
 
+    middleware: tuple[Hook, ...] = ()
     claimed_at = 0.0
     start_at = 0.0  # When its rate limit's token is there.
     began_at = math.inf
@@ -47,6 +51,8 @@ class Run(JobContext):
     def call(self) -> Outcome:
         running.set(self)
         try:
+            if self.middleware:
+                return self.end(self._returned(call_within(self.middleware, self, self._invocation())))
             return self.end(self._returned(self._declared._invoke(self._arguments())))
         except BaseException as error:
             return self.end(self._raised(error))
@@ -54,6 +60,8 @@ class Run(JobContext):
     async def acall(self) -> Outcome:
         running.set(self)
         try:
+            if self.middleware:
+                return self.end(self._returned(await await_within(self.middleware, self, self._invocation())))
             return self.end(self._returned(await self._declared._invoke(self._arguments())))
         except BaseException as error:
             return self.end(self._raised(error))
@@ -126,11 +134,14 @@ class Run(JobContext):
                 log(logging.WARNING, "job.options_ignored", str(error), job_id=self._claimed.id, actor=self.actor)
         return self._options
 
+    def _invocation(self) -> Callable[[], Any]:
+        return partial(self._declared._invoke, self._arguments())
+
     def _arguments(self) -> dict[str, Any]:
         try:
             return self._declared._codecs[0].decode(self._claimed.payload)  # type: ignore[no-any-return]
         except Misfit as misfit:
-            raise _BadPayload(misfit) from None
+            raise BadPayload(misfit) from None
 
     def _returned(self, value: object) -> Outcome:
         if self._fatal:
@@ -148,7 +159,7 @@ class Run(JobContext):
             os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
         if self._fatal:
             return self.outcome("failed", failures.describe(self._fatal))
-        if isinstance(error, _BadPayload):
+        if isinstance(error, BadPayload):
             # During a rolling deploy, the next worker to try may have the code that these names fit.
             kind: Kind = "errored" if error.misfit.names_only else "failed"
             return self.outcome(kind, Failure("PayloadValidationError", failures.describe(error.misfit).message))
@@ -176,7 +187,7 @@ class Run(JobContext):
             return True
 
 
-class _BadPayload(Exception):
+class BadPayload(Exception):
     def __init__(self, misfit: Misfit) -> None:
         self.misfit = misfit
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.trace import Tracer
 
+from taskq_sa import hooks
 from taskq_sa._codec.failures import Failure
 from taskq_sa._log import log
 from taskq_sa._policy.outcomes import Outcome
@@ -35,12 +36,15 @@ class Runner:
         self._runtime, self._settings, self._children = runtime, runtime.settings, children
         self._loop = asyncio.get_running_loop()
         self._threads = JobThreads()
+        self._middleware = hooks.middleware(runtime.hooks)
         self.active: dict[Run, asyncio.Task[None] | Child | None] = {}  # None stands for a thread.
 
     def start(self, runs: list[Run]) -> None:
         now, tracer = time.monotonic(), traces.tracer_of(self._runtime.tracer_provider)
         for run in runs:
             run.began_at = now
+            if self._middleware:
+                run.middleware = self._middleware
             if run.start_at > now:
                 self.active[run] = None
                 self._loop.call_later(run.start_at - now, self.start, [run])

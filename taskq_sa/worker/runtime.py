@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -21,12 +21,14 @@ from taskq_sa._core.tables import tables
 from taskq_sa._db import faults
 from taskq_sa._db.engines import Source
 from taskq_sa._db.link import Link, LoopLink
+from taskq_sa._db.portable import portable
 from taskq_sa._log import log
 from taskq_sa._policy.ids import new_ids
 from taskq_sa._policy.outcomes import Change
 from taskq_sa._telemetry.catalogue import LOCK_EXPIRES_IN
 from taskq_sa.actors import AnyActor
 from taskq_sa.errors import SchemaError
+from taskq_sa.hooks import Hook
 from taskq_sa.schedules import Schedule
 from taskq_sa.settings import Settings
 from taskq_sa.worker import chores, cron
@@ -65,6 +67,7 @@ class Plan:
     settings: Settings
     actors: dict[str, AnyActor]
     schedules: dict[str, Schedule]
+    hooks: list[Hook]
     meter_provider: MeterProvider | None
     tracer_provider: TracerProvider | None
 
@@ -74,6 +77,7 @@ class Runtime:
 
     def __init__(self, plan: Plan, *, owns_process: bool) -> None:
         self.engine, self.actors, self.schedules = plan.engine, plan.actors, plan.schedules
+        self.hooks = plan.hooks
         self.settings = settings = plan.settings
         self.tables = tables(settings.schema)
         self.owns_process = owns_process
@@ -103,8 +107,8 @@ class Runtime:
         def link(engine: sa.Engine) -> LoopLink:
             return LoopLink(Link(engine, settings.call_timeout, idle_timeout=settings.lock_lease / 3))
 
-        url = plan.source if isinstance(plan.source, str | sa.URL) else plan.source.url
-        self.children = Children(Setup(url, settings, me, None))
+        sendable = portable(plan.source), replace(settings, listen_url=None)  # That may be an engine too.
+        self.children = Children(Setup(*sendable, me, None, [hook._rebuild for hook in plan.hooks if hook._rebuild]))
         self.link = link(plan.engine)
         self.host = WorkerHost(plan.source, settings, me, self.tracer_provider)
         self.ledger = Ledger(settings.lock_lease)

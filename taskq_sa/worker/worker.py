@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Self, Unpack
 
 from opentelemetry.metrics import MeterProvider
@@ -16,6 +16,7 @@ from opentelemetry.trace import TracerProvider
 from taskq_sa._db import engines
 from taskq_sa._policy.stopping import KUBERNETES_GRACE
 from taskq_sa.errors import ConfigurationError
+from taskq_sa.hooks import Hook, lifespans
 from taskq_sa.schedules import Schedule
 from taskq_sa.settings import WorkerSettings, database_url, worker_settings
 from taskq_sa.worker import signals
@@ -26,7 +27,8 @@ from taskq_sa.worker.runtime import Plan, Runtime
 class Worker:
     """Runs the jobs of the given actors. `actors` may also hold modules or packages, or their names.
 
-    It fires the `schedules`, and those in the modules. With no `queues`, it serves those that its actors declare.
+    It fires the `schedules` and runs the `hooks`, also those in the modules.
+    With no `queues`, it serves those that its actors declare.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Worker:
         actors: Source | Iterable[Source] = (),
         *,
         schedules: Iterable[Schedule] = (),
+        hooks: Iterable[Hook] = (),
         queues: str | Iterable[str] | None = None,
         concurrency: int | None = None,
         schema: str | None = None,
@@ -47,15 +50,13 @@ class Worker:
         checked = worker_settings({**settings, "queues": queues, "concurrency": concurrency, "schema": schema})
         if checked.supervisor_grace is None and os.environ.get("KUBERNETES_SERVICE_HOST"):
             checked = dataclasses.replace(checked, supervisor_grace=KUBERNETES_GRACE)
-        found = discover(actors, schedules)
+        found = discover(hooks, actors, schedules)
         source = database_url() if url_or_engine is None else url_or_engine
         engine = engines.engine_for(source, checked, asynchronous=True)
         listen_engine = engine
         if checked.listen_url is not None:
             listen_engine = engines.engine_for(checked.listen_url, checked, asynchronous=True)
-        self._plan = Plan(
-            source, engine, listen_engine, checked, found.actors, found.schedules, meter_provider, tracer_provider
-        )
+        self._plan = Plan(source, engine, listen_engine, checked, *found, meter_provider, tracer_provider)
         self._runtime: Runtime | None = None
         self._signals, self._is_told_to_stop = 0, False
         self._gone_at = math.inf
@@ -87,11 +88,11 @@ class Worker:
 
     async def __aenter__(self) -> Self:
         runtime = self._new_runtime(owns_process=False)
-        try:
+        async with AsyncExitStack() as stack:
+            stack.callback(self._reset)
+            await stack.enter_async_context(lifespans(self._plan.hooks))
             await runtime.register()
-        except BaseException:
-            self._reset()
-            raise
+            self._afterwards = stack.pop_all()
         self._serving = asyncio.create_task(runtime.serve(False), name="taskq-worker")
         return self
 
@@ -105,17 +106,19 @@ class Worker:
             await self._serving
             raise
         finally:
-            self._reset()
+            await self._afterwards.aclose()
 
     async def _live(self, until_idle: bool, process: ExitStack) -> None:
         """What goes on `process` lasts until the loop has closed, which waits for what jobs have left on it."""
         runtime = self._new_runtime(owns_process=threading.current_thread() is threading.main_thread())
         process.callback(self._reset)
-        with ExitStack() as serving:
+        async with AsyncExitStack() as serving:
             if runtime.owns_process:
                 process.enter_context(signals.handled_by(self._signalled))
                 process.enter_context(runtime.shutdown.enforced(tap := signals.Tap()))
                 serving.callback(tap.detach)
+            await serving.enter_async_context(lifespans(self._plan.hooks))
+            if runtime.owns_process:
                 serving.callback(runtime.shutdown.be_gone_within, runtime.settings.cleanup_grace_period + 1)
             await runtime.register()
             await runtime.serve(until_idle)

@@ -1,0 +1,89 @@
+"""A Flask extension: enqueue in `db.session`, and run jobs in an application context."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar, Unpack, cast
+from weakref import WeakKeyDictionary
+
+import sqlalchemy as sa
+from flask import Flask, current_app
+
+from taskq_sa._policy.options import JobOptions
+from taskq_sa.actors import Call
+from taskq_sa.client import Client, JobHandle
+from taskq_sa.client.transactions import Tx
+from taskq_sa.context import JobContext
+from taskq_sa.errors import ConfigurationError
+from taskq_sa.hooks import Hook, job_middleware
+from taskq_sa.settings import ClientSettings, WorkerSettings, variable_for
+
+__all__ = ["TaskQ"]
+
+R = TypeVar("R")
+
+_IN_SESSION: Any = object()
+
+
+class _Database(Protocol):
+    """What is used of Flask-SQLAlchemy."""
+
+    @property
+    def engine(self) -> sa.Engine: ...
+    @property
+    def session(self) -> Any: ...
+
+
+class TaskQ:
+    """Settings come from `app.config`, under the names of their variables, and else from those variables."""
+
+    def __init__(self, db: _Database, app: Flask | None = None) -> None:
+        if isinstance(db, Flask):
+            raise ConfigurationError("TaskQ takes Flask-SQLAlchemy's `db` first: TaskQ(db) or TaskQ(db, app)")
+        self._db = db
+        self._clients: WeakKeyDictionary[Flask, Client] = WeakKeyDictionary()
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Flask) -> None:
+        """It opens no connection, so it is safe before a fork."""
+        from taskq_sa.cli.flask import commands
+
+        app.extensions["taskq"] = self
+        app.cli.add_command(commands)
+
+    @property
+    def client(self) -> Client:
+        """The current application's, on `db.engine`."""
+        app = cast(Flask, current_app._get_current_object())  # type: ignore[attr-defined]
+        if app.extensions.get("taskq") is not self:
+            raise ConfigurationError("this application does not have the extension; call taskq.init_app(app)")
+        if app not in self._clients:
+            given = _settings(app, "schema", *ClientSettings.__optional_keys__)
+            self._clients.setdefault(app, Client(self._db.engine, **given))
+        client: Client = self._clients[app]
+        return client
+
+    def enqueue(self, call: Call[R], *, tx: Tx | None = _IN_SESSION, **options: Unpack[JobOptions]) -> JobHandle[R]:
+        """The job commits with `db.session`, which is yours to commit. With `tx=None` it commits at once."""
+        return self.enqueue_many([call], tx=tx, **options)[0]
+
+    def enqueue_many(
+        self, calls: Iterable[Call[R]], *, tx: Tx | None = _IN_SESSION, **options: Unpack[JobOptions]
+    ) -> list[JobHandle[R]]:
+        return self.client.enqueue_many(calls, tx=self._db.session if tx is _IN_SESSION else tx, **options)
+
+    def middleware(self, app: Flask) -> Hook:
+        """Gives each job an application context of its own, and with it its own `db.session`."""
+
+        @job_middleware
+        def app_context(job: JobContext) -> Iterator[None]:
+            with app.app_context():
+                yield
+
+        return app_context
+
+    def _worker_settings(self, app: Flask) -> dict[str, Any]:
+        return _settings(app, "schema", "queues", "concurrency", *WorkerSettings.__optional_keys__)
+
+
+def _settings(app: Flask, *names: str) -> dict[str, Any]:
+    return {name: app.config[variable_for(name)] for name in names if app.config.get(variable_for(name)) is not None}

@@ -1,0 +1,93 @@
+"""`@job_middleware` and `@worker_lifespan`: code that runs around each job, and around a worker."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+from taskq_sa.context import JobContext
+from taskq_sa.errors import ConfigurationError
+
+Around = Iterator[Any] | AsyncIterator[Any]
+
+
+class Hook:
+    def __init__(self, decorator: str, function: Callable[..., Around], parameters: list[str]) -> None:
+        self.name = getattr(function, "__qualname__", repr(function))
+        self._is_async, self._is_middleware = inspect.isasyncgenfunction(function), bool(parameters)
+        if not (self._is_async or inspect.isgeneratorfunction(function)):
+            raise ConfigurationError(f"@{decorator} {self.name}: the function must yield, once")
+        try:
+            inspect.signature(function).bind(*parameters)
+        except TypeError:
+            raise ConfigurationError(
+                f"@{decorator} {self.name}: its parameters must be ({''.join(parameters)})"
+            ) from None
+        wrap: Any = asynccontextmanager if self._is_async else contextmanager
+        self._around: Callable[..., Any] = wrap(function)
+        self.__module__ = function.__module__
+        self._rebuild: Callable[[], Hook] | None = None  # Pickled, it gives an executor child this hook.
+
+    def __repr__(self) -> str:
+        return f"<Hook {self.name}>"
+
+
+def job_middleware(function: Callable[[JobContext], Around]) -> Hook:
+    """Run a generator around each job, where the job runs. An async one goes around async actors only."""
+    return Hook("job_middleware", function, ["job"])
+
+
+def worker_lifespan(function: Callable[[], Around]) -> Hook:
+    """Run a generator, sync or async, around a worker and around each of its executor children."""
+    return Hook("worker_lifespan", function, [])
+
+
+def middleware(hooks: Iterable[Hook]) -> tuple[Hook, ...]:
+    return tuple(hook for hook in hooks if hook._is_middleware)
+
+
+@asynccontextmanager
+async def lifespans(hooks: Iterable[Hook]) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        for hook in hooks:
+            if not hook._is_middleware:
+                # They are told of no error, so that one without `finally` still cleans up.
+                manager = hook._around()
+                if hook._is_async:
+                    await manager.__aenter__()
+                    stack.push_async_callback(manager.__aexit__, None, None, None)
+                else:
+                    manager.__enter__()
+                    stack.callback(manager.__exit__, None, None, None)
+        yield
+
+
+def call_within(hooks: tuple[Hook, ...], job: JobContext, function: Callable[[], Any]) -> Any:
+    """A middleware sees the job's error, and may raise another. It cannot make it a success."""
+    if not hooks:
+        return function()
+    if hooks[0]._is_async:
+        return call_within(hooks[1:], job, function)
+    with hooks[0]._around(job):
+        try:
+            return call_within(hooks[1:], job, function)
+        except BaseException as error:
+            swallowed = error
+            raise
+    raise swallowed
+
+
+async def await_within(hooks: tuple[Hook, ...], job: JobContext, function: Callable[[], Any]) -> Any:
+    if not hooks:
+        return await function()
+    async with AsyncExitStack() as stack:
+        if hooks[0]._is_async:
+            await stack.enter_async_context(hooks[0]._around(job))
+        else:
+            stack.enter_context(hooks[0]._around(job))
+        try:
+            return await await_within(hooks[1:], job, function)
+        except BaseException as error:
+            swallowed = error
+            raise
+    raise swallowed

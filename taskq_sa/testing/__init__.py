@@ -1,0 +1,72 @@
+"""The pytest plugin. pytest loads it for every run, so the package itself is imported only by the fixtures."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from taskq_sa.testing._queue import Queue
+
+__all__ = ["Queue"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Queue":
+        raise AttributeError(name)
+    from taskq_sa.testing._queue import Queue
+
+    return Queue
+
+
+@pytest.fixture(scope="session")
+def taskq_database_url() -> Iterator[str]:
+    """`TASKQ_TEST_DATABASE_URL`, or else an embedded server. Never `DATABASE_URL`: tests empty the queue."""
+    if url := os.environ.get("TASKQ_TEST_DATABASE_URL", "").strip():
+        yield url
+        return
+    from taskq_sa._embedded import EmbeddedPostgres
+
+    with EmbeddedPostgres(settings={"fsync": "off"}) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def taskq_schema() -> str:
+    """The queue's schema."""
+    from taskq_sa.settings import client_settings
+
+    return client_settings(None, {}).schema
+
+
+@pytest.fixture
+def taskq_connection() -> object:
+    """Override it to return the connection of a test transaction, and the queue works inside that."""
+    return None
+
+
+@pytest.fixture(scope="session")
+def _taskq_client(taskq_database_url: Any, taskq_schema: str) -> Iterator[Any]:
+    from taskq_sa.client import Client
+
+    with Client(taskq_database_url, schema=taskq_schema) as client:
+        client.migrate()
+        yield client
+
+
+@pytest.fixture
+def taskq(
+    _taskq_client: Any, taskq_connection: Any, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Queue]:
+    """An empty, migrated queue, whose jobs run when the test says so."""
+    from taskq_sa.testing._queue import Queue
+
+    db = _taskq_client._operations.db
+    monkeypatch.setenv("TASKQ_DATABASE_URL", db.url if isinstance(db.url, str) else db.url.render_as_string(False))
+    monkeypatch.setenv("TASKQ_SCHEMA_NAME", db.settings.schema)
+    queue = Queue(_taskq_client, taskq_connection, request.module.__name__ if request.module else "")
+    yield queue
+    queue._close()

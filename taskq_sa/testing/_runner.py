@@ -1,0 +1,96 @@
+"""Running one stored job in the test's own thread, through the code that a worker uses."""
+
+import contextvars
+import math
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeVar
+from uuid import uuid4
+
+import sqlalchemy as sa
+
+from taskq_sa._core import finish, in_place, intake, session
+from taskq_sa._core.claim import Claimant, Claimed
+from taskq_sa._policy.outcomes import Outcome
+from taskq_sa.actors import AnyActor
+from taskq_sa.client import AsyncClient, Client
+from taskq_sa.client.database import Database
+from taskq_sa.client.operations import Operations
+from taskq_sa.context import Snooze
+from taskq_sa.errors import PayloadValidationError, TaskQError
+from taskq_sa.hooks import Hook
+from taskq_sa.settings import Settings
+from taskq_sa.worker.host import WorkerHost
+from taskq_sa.worker.run import BadPayload, Run
+
+C = TypeVar("C", Client, AsyncClient)
+T = TypeVar("T")
+Wait = Callable[[Coroutine[Any, Any, Any]], Any]
+
+
+class Ran(NamedTuple):
+    status: str
+    error: BaseException | None
+
+
+class InTransaction(Database):
+    """Does everything on a test's connection, each operation in a savepoint."""
+
+    def __init__(self, conn: sa.Connection, settings: Settings, *, asynchronous: bool) -> None:
+        super().__init__(conn.engine, settings, asynchronous=conn.dialect.is_async)
+        self._conn, self.asynchronous = conn, asynchronous
+
+    def run(self, operation: Callable[[sa.Connection], T], **options: Any) -> T:
+        if not session.is_autocommit(self._conn):
+            with self._conn.begin_nested():
+                return self.run_on(self._conn, operation)
+        with session.transaction(self._conn) if options.get("atomic") else nullcontext():
+            return self.run_on(self._conn, operation)
+
+
+class Host(WorkerHost):
+    def __init__(self, url: str | sa.URL, settings: Settings, conn: sa.Connection | None) -> None:
+        self.who = Claimant(uuid4(), [], 3600)
+        super().__init__(url, settings, self.who.worker_id)
+        self._conn = conn
+
+    def _make(self, kind: type[C]) -> C:
+        if self._conn is None:
+            return super()._make(kind)
+        client = kind.__new__(kind)
+        client._operations = Operations(InTransaction(self._conn, self._settings, asynchronous=kind is AsyncClient))
+        return client
+
+
+class _Run(Run):
+    claimed_at = math.inf  # No clock runs, so that a debugger's pause fails no job.
+    error: BaseException | None = None
+
+    def _raised(self, error: BaseException) -> Outcome:
+        self.error = PayloadValidationError(str(error.misfit)) if isinstance(error, BadPayload) else error
+        return super()._raised(error)
+
+
+def run(host: Host, job: in_place.Next, actor: AnyActor, middleware: tuple[Hook, ...], wait: Wait) -> Ran:
+    db = host.client._operations.db
+    t = db.tables
+
+    def start(conn: sa.Connection) -> Claimed | None:
+        intake.resolve(conn, t, {job.id: actor._options_by_name(job.payload)})
+        return in_place.start(conn, t, host.who, job.id)
+
+    claimed = db.run(start, atomic=True)
+    if claimed is None:
+        raise TaskQError(f"job {job.id} was taken by somebody else; is a worker running on the test database?")
+    attempt = _Run(claimed, actor, host)
+    attempt.middleware = middleware
+    outcome = wait(attempt.acall()) if actor._is_async else contextvars.copy_context().run(attempt.call)
+    settled = db.run(lambda conn: finish.settle(conn, t, host.who.worker_id, [outcome], 1), atomic=True)
+    error = attempt._fatal or attempt.error
+    if not isinstance(error, Exception | Snooze | None):  # Such as Ctrl-C, or pytest.fail().
+        raise error
+    if outcome not in settled:  # It committed its own success.
+        return Ran("succeeded", error)
+    if error is None and outcome.failure:
+        error = TaskQError(f"{outcome.failure.error_class}: {outcome.failure.message}")
+    return Ran(settled[outcome].status, error)
