@@ -110,7 +110,10 @@ def _own_options(call: Call[Any]) -> str:
 
 def _takes_slot(factory: Callable[..., object]) -> bool:
     """Only a parameter without a default gets the slot: `lambda tenant=tenant: ...` keeps its own."""
-    parameters = inspect.signature(factory).parameters.values()
+    try:
+        parameters = inspect.signature(factory).parameters.values()
+    except ValueError:
+        raise InvalidArgument(f"the parameters of {_checks.shown(factory)} are unknown; wrap it in a lambda") from None
     required = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if len(required) > 1 or any(p.kind is p.KEYWORD_ONLY for p in required):
         raise InvalidArgument("a factory takes the slot's time as its one argument, or none")

@@ -1,9 +1,11 @@
 """Schedules, fired by real workers."""
 
 import asyncio
+import gc
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import pairwise
@@ -13,9 +15,13 @@ from click.testing import CliRunner
 
 from taskq_sa import Call, ConfigurationError, InvalidArgument, Schedule, actor
 from taskq_sa._core import leader
+from taskq_sa._policy.cron import Tick
 from taskq_sa.cli import main
+from taskq_sa.worker.factories import FactoryCall
 from tests.support.jobs import noop
+from tests.support.rig import Rig
 from tests.support.waiting import wait_until
+from tests.test_failures import latin1_url  # noqa: F401
 
 YEARLY = "0 0 29 2 *"  # Due only when a test makes it so.
 
@@ -208,6 +214,83 @@ def test_three_failures_disable_a_schedule_until_the_next_deploy(one_rig, factor
     one_rig.start_worker(noop, schedules=[Schedule("s", 0.1, lambda: noop.job())])
     assert wait_until(lambda: slots(one_rig, "s"))[0] == owed
     assert info(one_rig, "s").last_fire_error is None
+
+
+def test_text_that_the_servers_encoding_lacks_costs_only_its_own_schedule(latin1_url, tmp_path):  # noqa: F811
+    factories = {
+        "actor": lambda: Call("😀"),
+        "error": lambda: {}["😀"],
+        "fitting error": lambda: {}["é"],
+        "metadata": lambda: Call("a", metadata={"mood": "😀"}),
+        "payload": lambda: Call("a", {"mood": "😀"}),
+    }
+    with Rig(latin1_url, "asyncpg", tmp_path) as rig:
+        rig.client.migrate()
+        schedules = [Schedule(name, 0.1, each) for name, each in (factories | {"sound": lambda: noop.job()}).items()]
+        rig.start_worker(noop, schedules=schedules)
+        wait_until(lambda: all(info(rig, name).disabled_by for name in factories) and slots(rig, "sound"))
+        assert info(rig, "error").last_fire_error == r"KeyError: '\U0001f600'"
+        assert info(rig, "fitting error").last_fire_error == "KeyError: 'é'"
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_factory_that_is_cancelled_before_it_begins_does_not_pass_its_slot():
+    async def cancelled():
+        now, ended = datetime.now(UTC), asyncio.Event()
+        call = FactoryCall(Schedule("s", 1, _hangs), Tick([now], now), now, 60)
+        call.start(asyncio.get_running_loop(), ended.set)
+        await asyncio.sleep(0)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await ended.wait()
+        return call.result()
+
+    assert asyncio.run(cancelled()).error_class == "CancelledError"
+    gc.collect()
+
+
+def test_a_run_that_is_asked_for_during_a_failing_call_is_not_lost(one_rig):
+    seen = []
+
+    def factory(slot):
+        seen.append(slot)
+        if len(seen) == 1:
+            one_rig.client.run_schedule("s")
+            raise RuntimeError
+        return noop.job()
+
+    one_rig.start_worker(noop, schedules=[Schedule("s", YEARLY, factory)], cron_auto_disable_threshold=1)
+    owed = set_back(one_rig, 0)
+    assert wait_until(lambda: slots(one_rig, "s"))[0] > owed
+
+
+def test_a_deploy_that_waits_for_a_lock_fires_no_slot_again(one_rig):
+    def schedules(when):
+        return [Schedule("a", YEARLY, noop.job(), catch_up=when), Schedule("b", when, noop.job())]
+
+    one_rig.start_worker(noop, schedules=schedules(0.2))
+    holder = one_rig.open_transaction("SELECT FROM {s}.cron_schedules WHERE name = 'a' FOR UPDATE")
+    with ThreadPoolExecutor(1) as pool:
+        deploy = pool.submit(one_rig.start_worker, noop, schedules=schedules(0.1))
+        waits = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query ~ :schema"
+        wait_until(lambda: one_rig.sql(waits, schema=one_rig.schema))
+        fired = len(slots(one_rig, "b"))
+        wait_until(lambda: len(slots(one_rig, "b")) > fired + 2)
+        holder.rollback()
+        deploy.result()
+    end = datetime.now(UTC)
+    wait_until(lambda: slots(one_rig, "b")[-1] > end)
+    assert 0 not in gaps(slots(one_rig, "b"))
+
+
+def test_a_dormant_schedule_says_so_and_fires_once_it_is_replaced(one_rig):
+    one_rig.drain(noop, schedules=[Schedule("s", YEARLY, noop.job())])
+    for command in ("enable", "run"):
+        assert "declares it" in CliRunner().invoke(main, ["cron", command, "s"], env=one_rig.environment()).output
+    one_rig.client.create_schedule(Schedule("s", 0.1, noop.job()), replace=True)
+    assert (info(one_rig, "s").source, info(one_rig, "s").state) == ("run_time", "active")
+    one_rig.start_worker(noop)
+    wait_until(lambda: slots(one_rig, "s"))
 
 
 def test_an_operators_changes_outlast_a_deploy(one_rig):

@@ -5,7 +5,10 @@ import math
 import pytest
 
 from taskq_sa import Backoff, Call, ConfigurationError, JobNotFound, RateLimit, Schedule, actor, current_job
+from taskq_sa._core import retention
+from taskq_sa._core.tables import Tables
 from taskq_sa._policy.breaker import Breaker
+from taskq_sa._policy.due_cursor import BEGINNING
 from taskq_sa.settings import worker_settings
 from tests.support.jobs import noop
 from tests.support.rig import Rig
@@ -83,6 +86,33 @@ def test_a_job_that_holds_a_key_or_is_locked_is_pruned_only_afterwards(one_rig, 
     holder.rollback()
     one_rig.sql("UPDATE {s}.jobs SET unique_expires_at = now() WHERE unique_key = 'k'")
     wait_until(lambda: rows(one_rig, "jobs", "jobs_archive") == [0, 31])
+
+
+@pytest.mark.parametrize("apart", [0, 1], ids=["ended together", "ended apart"])
+def test_jobs_that_must_stay_count_towards_a_batch(one_rig, apart):
+    one_rig.sql(
+        "INSERT INTO {s}.jobs (actor, status, ready_xid, finished_at, unique_expires_at)"
+        " SELECT 'a', 'succeeded', NULL::bigint, now() - make_interval(secs => 1 + :apart * n), now() + interval '1 d'"
+        " FROM generate_series(1, 100) n"
+        " UNION ALL SELECT 'a', 'succeeded', NULL, now(), NULL FROM generate_series(1, 25)",
+        apart=apart,
+    )
+    with one_rig.admin.connect() as conn:
+        batches = [retention.Cleared(0, BEGINNING[0], True)]
+        while batches[-1].more and len(batches) < 20:
+            since = batches[-1].reached
+            batches.append(retention.prune(conn, Tables(one_rig.schema), "succeeded", 0, since, 10, archive=True))
+    assert [batch.jobs for batch in batches[1:] if batch.jobs] == [10, 10, 5]
+    assert (batches[1].jobs, batches[-1].more) == (0, False)
+    assert rows(one_rig, "jobs", "jobs_archive") == [100, 25]
+
+
+def test_a_batch_shrinks_when_only_one_status_times_out(one_rig):
+    for handle in one_rig.client.enqueue_many([noop.job()] * 16):
+        one_rig.client.cancel(handle.id)
+    one_rig.sql("ALTER TABLE {s}.jobs_archive ADD CHECK (pg_sleep(0.05)::text = '')")
+    one_rig.start_worker(noop, retention=0, sweep_batch_size=16, sweep_statement_timeout=0.5, sweep_interval=0.01)
+    wait_until(lambda: rows(one_rig, "jobs_archive") == [16])
 
 
 def test_leftovers_are_cleared_and_what_is_in_use_stays(one_rig):

@@ -98,6 +98,7 @@ def report(): ...
         ("@daily", Call("a", run_at=START), {}, "run_at"),
         ("@daily", report, {}, r"write report\.job"),
         ("@daily", lambda a, b: None, {}, "one argument"),
+        ("@daily", dict, {}, "wrap it in a lambda"),
     ],
 )
 def test_nonsense_is_refused_where_it_is_declared(when, job, options, message):

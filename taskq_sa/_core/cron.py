@@ -50,7 +50,11 @@ def read(conn: sa.Connection, t: Tables, names: Collection[str] | None = None) -
 
 def lock(conn: sa.Connection, t: Tables, names: Collection[str], *, wait: bool) -> list[Found]:
     """Without `wait`, it passes over rows that somebody holds."""
-    return list(map(_found, conn.execute(_lock(t, wait), values(names=list(names)))))
+    rows = list(map(_found, conn.execute(_lock(t, wait), values(names=list(names)))))
+    if not (wait and rows):
+        return rows
+    now = clock(conn)  # The statement's own time is from before its wait, during which slots may have fired.
+    return [row._replace(now=now) for row in rows]
 
 
 def create(conn: sa.Connection, t: Tables, entries: Sequence[Entry]) -> None:

@@ -19,6 +19,7 @@ _LONG_AGO = NOW - interval(param("keep", sa.Double))
 class Cleared(NamedTuple):
     jobs: int
     reached: datetime  # Before this, only jobs that had to be passed over are left.
+    more: bool
 
 
 def prune(
@@ -58,14 +59,20 @@ def _delete(table: sa.Table, rows: Select) -> sa.Delete:
     return sa.delete(table).where(among(ctid, rows.add_columns(ctid).with_for_update(skip_locked=True)))
 
 
-def _oldest(table: sa.Table, at: Expression, *conditions: Expression) -> sa.Delete:
-    old = table.c.status == param("status", sa.Text), at >= param("since", TIMESTAMP), at <= _LONG_AGO
-    return _delete(table, sa.select().select_from(table).where(*old, *conditions).order_by(at).limit(_LIMIT))
+def _oldest(table: sa.Table, at: Expression, *conditions: Expression) -> tuple[sa.Delete, Expression]:
+    """Also the time up to which it looks, or NULL for all the way: the rows that it passes over count as work too."""
+    rows = sa.select().where(table.c.status == param("status", sa.Text), at >= param("since", TIMESTAMP)).order_by(at)
+    beyond = rows.add_columns(at.label("at")).where(at <= _LONG_AGO).offset(_LIMIT).limit(const(1)).cte("beyond")
+    edge = sa.select(beyond.c.at).scalar_subquery()
+    return _delete(table, rows.where(at <= func.coalesce(edge, _LONG_AGO), *conditions).limit(_LIMIT)), edge
 
 
-def _cleared(at: Expression, *alongside: Any) -> Select:
-    reached = sa.case((func.count() == _LIMIT, func.max(at)), else_=_LONG_AGO)
-    return sa.select(func.count(), reached).add_cte(*(statement.cte() for statement in alongside))
+def _cleared(at: Expression, edge: Expression, *alongside: Any) -> Select:
+    is_full = func.count() == _LIMIT
+    past_edge = edge + sa.literal_column("interval '1 microsecond'")
+    reached = sa.case((is_full, func.max(at)), else_=func.coalesce(past_edge, _LONG_AGO))
+    cleared = sa.select(func.count(), reached, is_full | edge.is_not(None))
+    return cleared.add_cte(*(statement.cte() for statement in alongside))
 
 
 def _without_history(t: Tables, gone: sa.CTE) -> list[sa.Delete]:
@@ -78,20 +85,22 @@ def _prune(t: Tables, archive: bool) -> Select:
     # A job holds its unique key for the whole period, and an abandoned one its lock while its code runs.
     holds_nothing = func.coalesce(func.greatest(job.unique_expires_at, job.lock_expires_at) <= NOW, sa.true())
     names = [column.name for column in t.archive.c if column.name in job] if archive else ["id", "finished_at"]
-    gone = _oldest(t.jobs, job.finished_at, holds_nothing).returning(*(job[name] for name in names)).cte("gone")
+    delete, edge = _oldest(t.jobs, job.finished_at, holds_nothing)
+    gone = delete.returning(*(job[name] for name in names)).cte("gone")
     if not archive:
-        return _cleared(gone.c.finished_at, *_without_history(t, gone))
+        return _cleared(gone.c.finished_at, edge, *_without_history(t, gone))
     copy = insert(t.archive).from_select([*names, "archived_at"], sa.select(gone, NOW))
     # A producer that chooses its own ids may use one again.
     replaced = {column.name: column for column in copy.excluded if column.name != "id"}
-    return _cleared(gone.c.finished_at, copy.on_conflict_do_update(index_elements=["id"], set_=replaced))
+    return _cleared(gone.c.finished_at, edge, copy.on_conflict_do_update(index_elements=["id"], set_=replaced))
 
 
 @cache
 def _expire(t: Tables) -> Select:
     old = t.archive.c
-    gone = _oldest(t.archive, old.archived_at).returning(old.id, old.archived_at).cte("gone")
-    return _cleared(gone.c.archived_at, *_without_history(t, gone))
+    delete, edge = _oldest(t.archive, old.archived_at)
+    gone = delete.returning(old.id, old.archived_at).cte("gone")
+    return _cleared(gone.c.archived_at, edge, *_without_history(t, gone))
 
 
 def _walk(table: sa.Table, key: Expression) -> sa.CTE:

@@ -136,16 +136,18 @@ class Entry:
             **changes,
         )
 
-    def failed(self, error: str, now: datetime, settings: Settings, gap: float) -> "Entry":
-        """The slot stays owed. It is tried again after a growing rest, of at most the `gap` between two slots."""
-        failures = self.consecutive_failures + 1
+    def failed(self, error: str, now: datetime, settings: Settings, tick: Tick | None) -> "Entry":
+        """A slot stays owed. It is tried again after a growing rest, of at most the gap to the next one."""
+        failures, gap, run_asked_at = self.consecutive_failures + 1, settings.lock_lease, None
+        if tick and tick.slots and not tick.is_extra:  # An extra fire that was asked for meanwhile has not been tried.
+            gap, run_asked_at = (tick.next_fire_at - tick.slots[-1]).total_seconds(), self.run_asked_at
         rest = min(settings.heartbeat_interval * 3 ** min(failures - 1, 5), gap)
         entry = replace(
             self,
             consecutive_failures=failures,
             last_fire_error=error,
             held_until=now + timedelta(seconds=rest),
-            run_asked_at=None,
+            run_asked_at=run_asked_at,
         )
         if self.enabled and failures >= settings.cron_auto_disable_threshold:
             return replace(entry, enabled=False, disabled_by="auto", held_until=None)

@@ -122,7 +122,8 @@ def disable(client: Client, name: str) -> None:
 def run(client: Client, name: str) -> None:
     """Fire a schedule once now, beside its slots, even if it is disabled."""
     client.run_schedule(name)
-    click.echo(f"A worker will fire schedule {name!r} now.")
+    when = "once one that declares it starts; none is running" if _find(client, name).state == "dormant" else "now"
+    click.echo(f"A worker will fire schedule {name!r} {when}.")
 
 
 @cron.command()
@@ -156,4 +157,6 @@ def _next_fires(schedule: ScheduleInfo) -> str:
 def _confirm(client: Client, verb: str, name: str) -> None:
     schedule = _find(client, name)
     fires = f"It fires next at {_next_fires(schedule)} ({schedule.timezone})." if schedule.next_fires else ""
+    if schedule.state == "dormant":
+        fires = "It is dormant: it fires only while a worker that declares it runs."
     click.echo(f"{verb} schedule {schedule.name!r}. {fires or 'It is disabled.'}")

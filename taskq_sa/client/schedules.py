@@ -58,7 +58,10 @@ class Schedules:
                 return True
             if not may_replace:
                 raise InvalidArgument(f"a schedule {name!r} exists; update it, replace it or choose another name")
-            cron.save(conn, t, [found[0].entry.redefined(definition, found[0].now)], redefined=True)
+            entry = found[0].entry.redefined(definition, found[0].now)
+            if name not in cron.declared_by_live_workers(conn, t):  # It would stay dormant.
+                entry = replace(entry, declared=None)
+            cron.save(conn, t, [entry], redefined=True)
             return True
 
         self._control.atomically(tx, create, hints.SCHEDULES)

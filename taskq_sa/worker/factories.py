@@ -16,6 +16,8 @@ from taskq_sa._policy.cron import Tick
 from taskq_sa.actors import Call
 from taskq_sa.schedules import Schedule
 
+_CANCELLED = Failure("CancelledError", "the factory's task was cancelled")
+
 
 class FactoryCall:
     """An async factory runs on the worker's loop, and a sync one in a thread of its own."""
@@ -58,7 +60,7 @@ class FactoryCall:
             made = self.schedule._make(self.tick.slots[0])
             if inspect.isawaitable(made):
                 self._task = asyncio.run_coroutine_threadsafe(self._await(made), self._loop)
-                self._task.add_done_callback(lambda _: self._end(None))  # It may be cancelled before it begins.
+                self._task.add_done_callback(lambda _: self._end(_CANCELLED))  # It may be cancelled before it begins.
             else:
                 self._end(made)
         except BaseException as error:

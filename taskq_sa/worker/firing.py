@@ -81,8 +81,7 @@ class Firing:
             elif made is None:
                 self._changed.append(found.entry.advanced(call.tick, []))
             else:
-                entry = replace(found.entry, definition=found.entry.definition._replace(actor=made.actor))
-                self._enqueue(conn, found._replace(entry=entry), call.tick, made)
+                self._enqueue(conn, found, call.tick, made)
         self._save(conn)
 
     def _lock(self, conn: sa.Connection, names: Collection[str]) -> list[cron.Found]:
@@ -99,17 +98,17 @@ class Firing:
             self._fail(found, failures.describe(error), None)
             return None
 
-    def _enqueue(self, conn: sa.Connection, found: cron.Found, tick: Tick, call: Call[Any] | None) -> None:
+    def _enqueue(self, conn: sa.Connection, found: cron.Found, tick: Tick, made: Call[Any] | None) -> None:
         entry = found.entry
         try:
-            call = call or stored_call(entry.definition)
+            call = made or stored_call(entry.definition)
             marks = ({"cron_schedule_id": entry.id, "cron_slot": slot.isoformat()} for slot in tick.slots)
             calls = [call.with_options(metadata=mark) for mark in marks]
             batch = Batch(self._tables, calls, {}, self._settings.max_payload_size)
         except Exception as error:
             return self._fail(found, failures.describe(error), tick)
         # Only these can fail for reasons of their own, and they must not take the others with them.
-        is_risky = batch.has_unique_keys or not all(each._json.isascii() for each in calls)
+        is_risky = batch.has_unique_keys or made is not None
         try:
             with session.savepoint(conn) if is_risky else nullcontext():
                 if batch.has_unique_keys:
@@ -121,7 +120,7 @@ class Firing:
             if not (is_risky and faults.is_refused_value(error)):
                 raise
             return self._fail(found, Failure(type(error).__name__, ascii(faults.describe(error))), tick)
-        jobs = batch.jobs()
+        jobs, entry = batch.jobs(), replace(entry, definition=entry.definition._replace(actor=call.actor))
         absorbed = sum(not created for _, created in jobs)
         self._changed.append(entry.advanced(tick._replace(dropped=tick.dropped + absorbed), [job[0] for job in jobs]))
         self.queues |= batch.queues
@@ -131,11 +130,8 @@ class Firing:
             self._log(logging.DEBUG, "cron.fired", "", entry, jobs=len(jobs), slot=tick.slots[-1].isoformat())
 
     def _fail(self, found: cron.Found, failure: Failure, tick: Tick | None) -> None:
-        gap = self._settings.lock_lease
-        if tick and tick.slots and not tick.is_extra:
-            gap = (tick.next_fire_at - tick.slots[-1]).total_seconds()
         error = f"{failure.error_class}: {failure.message}"
-        entry = found.entry.failed(error, found.now, self._settings, gap)
+        entry = found.entry.failed(error, found.now, self._settings, tick)
         self._changed.append(entry)
         self._log(logging.WARNING, "cron.fire_error", error, entry, traceback=failure.traceback)
         if found.entry.enabled and not entry.enabled:
@@ -155,4 +151,17 @@ class Firing:
         )
 
     def _save(self, conn: sa.Connection) -> None:
-        cron.save(conn, self._tables, self._changed)
+        is_risky = not all((entry.last_fire_error or "").isascii() for entry in self._changed)
+        try:
+            with session.savepoint(conn) if is_risky else nullcontext():
+                cron.save(conn, self._tables, self._changed)
+        except sa.exc.DBAPIError as error:
+            if not (is_risky and faults.is_refused_value(error)):
+                raise
+            cron.save(conn, self._tables, list(map(_with_ascii_error, self._changed)))
+
+
+def _with_ascii_error(entry: Entry) -> Entry:
+    """For a database whose encoding lacks some of its characters."""
+    error = entry.last_fire_error
+    return replace(entry, last_fire_error=error and error.encode("ascii", "backslashreplace").decode())

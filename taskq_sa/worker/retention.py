@@ -58,24 +58,34 @@ class _ByAge:
         self._periods = {status: keep for status, keep in periods.items() if keep < math.inf}
         self._reached: dict[str, datetime] = {}
         self._turns: list[str] = []
+        self._starting_over: set[str] = set()
         self._audit: History[int] = History()
 
     def step(self, link: Link, size: int) -> float:
         began = time.monotonic()
-        if not self._turns:
-            self._turns = list(self._periods)
-        if self._audit.audit_is_due(began):
-            self._reached.clear()
+        if audit_is_due := self._audit.audit_is_due(began):
+            self._starting_over = set(self._periods)
             self._audit.restart(began)
-            self._turns = list(self._periods)
-        if self._turns:
-            status = self._turns.pop(0)
-            since = self._reached.get(status)
+        if audit_is_due or not self._turns:
+            self._turns += [status for status in self._periods if status not in self._turns]
+        if not self._turns:
+            return self._interval
+        status = self._turns.pop(0)
+        # The old place is kept until this has worked: behind it may lie more dead rows than a statement can pass.
+        since = None if status in self._starting_over else self._reached.get(status)
+        self._starting_over.discard(status)
+        try:
             cleared = self._clear(link, status, self._periods[status], since or BEGINNING[0], size)
-            self._reached[status] = cleared.reached
-            self._turns += [status] * (cleared.jobs == size)
+        except Exception:
+            if size > 1:  # A batch shrinks only after failures in a row, which another status's success would end.
+                self._turns.insert(0, status)
             if since is None:
                 self._audit.charge(time.monotonic() - began)
+            raise
+        self._reached[status] = cleared.reached
+        self._turns += [status] * cleared.more
+        if since is None or (cleared.more and cleared.jobs < size):
+            self._audit.charge(time.monotonic() - began)
         return 0 if self._turns else self._interval
 
 
