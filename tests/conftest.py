@@ -1,17 +1,34 @@
+import gc
 import logging
 import os
+from contextlib import closing
+from urllib.parse import urlsplit
 
+import psycopg
 import pytest
 from hypothesis import settings
+from psycopg import sql
 
 from taskq_sa._embedded import EmbeddedPostgres
 from tests.support.redis_server import RedisServer
-from tests.support.rig import DRIVERS, Rig
+from tests.support.rig import DRIVERS, Rig, with_driver
+from tests.support.schemas import MigratedSchemas
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Full collections walk all that was imported, and stall the workers that run in this process.
+gc.set_threshold(10_000, 10, 10)
+
 GIVEN_URL = os.environ.get("TASKQ_TEST_DATABASE_URL")
+
+
+def make_logins_cheap(url):
+    """Tests make thousands of connections, and by default each hashes the password 4096 times."""
+    with psycopg.connect(url, autocommit=True) as conn:
+        if conn.info.server_version >= 160000:
+            conn.execute("SET scram_iterations = 1")
+            conn.execute(sql.SQL("ALTER ROLE CURRENT_USER PASSWORD {}").format(urlsplit(url).password))
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +37,7 @@ def database_url():
         yield GIVEN_URL
         return
     with EmbeddedPostgres(settings={"fsync": "off", "max_prepared_transactions": "2"}) as server:
+        make_logins_cheap(server.url)
         yield server.url
 
 
@@ -44,19 +62,23 @@ def driver(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def _schemas(database_url):
+    with closing(MigratedSchemas(with_driver(database_url, "psycopg"))) as schemas:
+        yield schemas
+
+
 @pytest.fixture
-def rig(database_url, driver, tmp_path):
+def rig(database_url, _schemas, driver, tmp_path):
     """A migrated schema of its own, once for each driver."""
-    with Rig(database_url, driver, tmp_path) as rig:
-        rig.client.migrate()
+    with _schemas.lend() as schema, Rig(database_url, driver, tmp_path, schema, keep_schema=True) as rig:
         yield rig
 
 
 @pytest.fixture
-def one_rig(database_url, tmp_path):
+def one_rig(database_url, _schemas, tmp_path):
     """The same, for what no driver has a part in."""
-    with Rig(database_url, "asyncpg", tmp_path) as rig:
-        rig.client.migrate()
+    with _schemas.lend() as schema, Rig(database_url, "asyncpg", tmp_path, schema, keep_schema=True) as rig:
         yield rig
 
 
@@ -69,6 +91,7 @@ def bare_rig(database_url, driver, tmp_path):
 @pytest.fixture(scope="session")
 def _own_server():
     with EmbeddedPostgres(settings={"wal_writer_delay": "10s"}) as server:
+        make_logins_cheap(server.url)
         yield server
 
 

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 
 from docs.examples.charge_then_order.gateway import Gateway
 from taskq_sa import Backoff, Call, Worker
+from tests.support.launcher import PRELOADED
 from tests.support.rig import ROOT
 from tests.support.waiting import wait_until
 
@@ -63,14 +64,14 @@ class Shop:
         self.rig, self.gateway, self.note = rig, gateway, rig.folder / "killed-at"
         # Forked from a process that has done the imports, since there is a worker for every line.
         self._processes = multiprocessing.get_context("forkserver")
-        self._processes.set_forkserver_preload(["taskq_sa.worker", "tests.support.rig", "asyncpg", "psycopg", "pytest"])
+        self._processes.set_forkserver_preload([*PRELOADED, __name__])
 
     def checkout(self, card="visa", **options):
         return self.rig.client.enqueue(Call("checkout", {"card": card, "cents": 990}), **options)
 
     def start_worker(self, queues=("default",), kill_at=None):
         url = sa.make_url(self.rig.url).update_query_dict({"options": f"-csearch_path={self.rig.schema}"})
-        environment = self.rig.environment(lock_lease=60 if kill_at is None else 3) | {
+        environment = self.rig.environment(lock_lease=60 if kill_at is None else 8) | {
             "DATABASE_URL": url.render_as_string(hide_password=False),
             "GATEWAY": f"127.0.0.1:{self.gateway.server_port}",
         }

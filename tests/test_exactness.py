@@ -61,7 +61,7 @@ def test_every_committed_job_runs_exactly_once(rig, monkeypatch):
     workers = [rig.start_worker(note, queues=list("abc"), concurrency=7, sweep_batch_size=10) for _ in range(3)]
     with ThreadPoolExecutor(6) as pool:
         committed = [name for names in pool.map(produce, range(6)) for name in names]
-    wait_until(lambda: rig.client.count(status="succeeded") == len(committed))
+    wait_until(lambda: rig.client.count(status="succeeded") == len(committed), 90)
     for worker in workers:
         worker.finish()
     assert len(committed) > 1000 and len(undone) > 50

@@ -115,7 +115,10 @@ def test_a_lost_reply_still_says_who_created_the_job(rig):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"unique_until": "started"}, {"unique_for": 0.05}])
+@pytest.mark.parametrize(  # The order of the locks is the same on every driver.
+    ("driver", "options"),
+    [("psycopg", {}), ("psycopg_async", {"unique_until": "started"}), ("asyncpg", {"unique_for": 0.05})],
+)
 def test_bulk_enqueues_in_opposite_orders_never_deadlock(rig, options):
     rig.start_worker(report, concurrency=50)
     barrier = threading.Barrier(4)

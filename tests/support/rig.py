@@ -1,12 +1,9 @@
 """One schema, with clients, transactions and workers on one driver. Everything it makes is cleaned up."""
 
 import os
-import subprocess
-import sys
 import threading
 import uuid
 from contextlib import ExitStack
-from pathlib import Path
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -14,10 +11,14 @@ from sqlalchemy.orm import Session
 
 from taskq_sa import AsyncClient, Client, Worker
 from tests.support.blocking import Blocking, LoopThread, unwrapped
+from tests.support.launcher import ROOT as ROOT
+from tests.support.launcher import launch
+from tests.support.schemas import Names
 from tests.support.waiting import wait_until
 
 DRIVERS = ["psycopg", "psycopg_async", "asyncpg"]
-ROOT = Path(__file__).parents[2]
+
+_names = Names()
 
 
 def with_driver(url, driver):
@@ -25,17 +26,18 @@ def with_driver(url, driver):
 
 
 class Rig:
-    def __init__(self, url, driver, folder, schema=None):
+    def __init__(self, url, driver, folder, schema=None, *, keep_schema=False):
         self.driver, self.folder = driver, folder
         self.is_async = driver != "psycopg"
         self.url = with_driver(url, driver)
-        self.schema = schema or f"t_{uuid.uuid4().hex[:12]}"
         self.cleanup = ExitStack()
+        self.schema = schema or self.cleanup.enter_context(_names.lend())
         self.loop = LoopThread()
         self.cleanup.callback(self.loop.close)
         self.admin = sa.create_engine(with_driver(url, "psycopg"), isolation_level="AUTOCOMMIT", pool_pre_ping=True)
         self.cleanup.callback(self.admin.dispose)
-        self.cleanup.callback(self.sql, "DROP SCHEMA IF EXISTS {s} CASCADE")
+        if not keep_schema:
+            self.cleanup.callback(self.sql, "DROP SCHEMA IF EXISTS {s} CASCADE")
         self.engine = self.new_engine()
         self.client = self.new_client()
 
@@ -123,11 +125,7 @@ class Rig:
         """`taskq worker` on the actors in `tests.support.jobs`, as a real process. `.log()` is its output."""
         module = "taskq_sa" if self.is_async else "tests.support.sync_engine"
         path = self.folder / f"worker-{uuid.uuid4().hex[:6]}.log"
-        with path.open("w") as output:
-            command = [sys.executable, "-m", module, "worker", "tests.support.jobs", *map(str, flags)]
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=self.environment(**settings), stdout=output, stderr=output
-            )
+        process = launch(module, ["worker", "tests.support.jobs", *map(str, flags)], self.environment(**settings), path)
         process.log = path.read_text
         self.cleanup.callback(lambda: (process.kill(), process.wait(), print(process.log())))
         if wait:

@@ -1,0 +1,42 @@
+"""The fixtures that let tests share a schema must not let them share anything in it."""
+
+import threading
+from contextlib import closing
+
+from tests.support.rig import Rig, with_driver
+from tests.support.schemas import MigratedSchemas, Names
+
+CHANGES = [
+    "ALTER TABLE {s}.jobs ADD CHECK (true)",
+    "ALTER TABLE {s}.jobs ALTER priority SET DEFAULT 1",
+    "ALTER TABLE {s}.jobs SET (autovacuum_enabled = off)",
+    "CREATE FUNCTION {s}.f() RETURNS int RETURN 1",
+    "ANALYZE {s}.jobs",
+    "UPDATE {s}.taskq_version SET revision = '9999'",
+    "DROP SCHEMA {s} CASCADE",
+]
+
+
+def test_a_schema_is_emptied_and_is_built_anew_if_more_than_its_rows_changed(database_url, tmp_path):
+    def use(change):
+        with schemas.lend() as name, Rig(database_url, "psycopg", tmp_path, name, keep_schema=True) as rig:
+            table = rig.value("SELECT '{s}.jobs'::regclass::oid")
+            assert rig.client.count() == 0
+            rig.sql("INSERT INTO {s}.jobs (actor) VALUES ('noop')")
+            rig.sql(change)
+            return table
+
+    with closing(MigratedSchemas(with_driver(database_url, "psycopg"))) as schemas:
+        first, *tables = map(use, ["SELECT 1", *CHANGES, "SELECT 1"])
+    assert first == tables[0] and len(set(tables)) == len(tables)
+
+
+def test_a_name_is_not_lent_while_a_thread_of_its_last_test_lives():
+    names, finish = Names(), threading.Event()
+    with names.lend() as first:
+        (thread := threading.Thread(target=finish.wait, args=[30])).start()
+    with names.lend() as second:
+        finish.set()
+    thread.join()
+    with names.lend() as third:
+        assert first == third != second
