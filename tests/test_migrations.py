@@ -1,41 +1,26 @@
-import shutil
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import click
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
+from click.testing import CliRunner
 
 from taskq_sa import SchemaError
 from taskq_sa._core import migrate, version
 from taskq_sa._core.tables import tables
+from taskq_sa.cli import main, options
+from tests.support import migrations
 from tests.support.jobs import add, noop
-from tests.support.rig import ROOT, Rig
+from tests.support.migrations import ADDS_COLUMNS, ODD, hold_jobs, psql, revision_of, run_script, taskq_migrate, waiters
+from tests.support.rig import Rig
+from tests.support.waiting import wait_until
 
-NEXT = """
-import sqlalchemy as sa
-revision, down_revision, oldest_code, transactional = "9998", {head!r}, {oldest!r}, False
-
-def upgrade(op, schema):
-    op.create_index("by_actor", "jobs", ["actor"], schema=schema, postgresql_concurrently=True, if_not_exists=True)
-"""
-
-
-@pytest.fixture
-def newer_release(tmp_path, monkeypatch):
-    """Makes this process a later release, with a revision that cannot run in a transaction."""
-
-    def become():
-        shutil.copytree(ROOT / "migrations", tmp_path / "migrations")
-        (tmp_path / "migrations/versions/9998_next.py").write_text(NEXT.format(head=version.HEAD, oldest=version.HEAD))
-        modules = [script.module for script in ScriptDirectory(tmp_path / "migrations").walk_revisions()][::-1]
-        monkeypatch.setattr(migrate, "revisions", lambda: modules)
-        monkeypatch.setattr(version, "HEAD", "9998")
-
-    return become
+newer_release = migrations.newer_release
 
 
 def migrate_at_once(rig, count=4):
@@ -108,7 +93,8 @@ def test_somebody_elses_tables_are_left_alone(bare_rig):
     assert sa.inspect(bare_rig.admin).get_table_names(bare_rig.schema) == ["jobs"]
 
 
-def test_old_workers_run_through_an_upgrade_that_builds_an_index_concurrently(rig, newer_release):
+def test_old_workers_run_through_an_upgrade_that_builds_an_index_concurrently(one_rig, newer_release):
+    rig = one_rig
     old = rig.spawn_worker()
     newer_release()
     with pytest.raises(SchemaError, match="this taskq_sa needs 9998; run `taskq migrate"):
@@ -124,3 +110,115 @@ def test_code_that_the_schema_no_longer_supports_is_told_to_upgrade(rig):
     for use in (rig.client.migrate, rig.client.count, lambda: rig.drain(noop)):
         with pytest.raises(SchemaError, match="upgrade the taskq-sa package"):
             use()
+
+
+def test_a_worker_drains_while_a_migration_waits_and_while_it_runs(one_rig, newer_release):
+    rig = one_rig
+    worker = rig.spawn_worker()
+    rig.client.count()
+    newer_release(ADDS_COLUMNS)
+    blocker, _ = hold_jobs(rig)
+    with ThreadPoolExecutor(1) as pool:
+        migration = pool.submit(rig.new_client().migrate)
+        wait_until(lambda: waiters(rig))
+        assert rig.client.enqueue(add.job(1, 2)).result(timeout=20) == 3
+        assert not migration.done()
+        blocker.rollback()
+        while not migration.done():
+            rig.client.enqueue_many([noop.job()] * 50)[0].result(timeout=20)
+    assert migration.result() == ["9998"]
+    rig.client.enqueue_many([noop.job()] * 50)
+    wait_until(lambda: rig.client.count(status="succeeded") == rig.client.count())
+    assert rig.value("SELECT max(attempt) FROM {s}.jobs") == 1
+    assert worker.poll() is None and "ERROR" not in worker.log()
+
+
+def test_a_migration_gives_up_and_names_its_blocker(one_rig, newer_release):
+    newer_release(ADDS_COLUMNS)
+    _, pid = hold_jobs(one_rig)
+    result = taskq_migrate(one_rig, "--patience", "0.1")
+    assert result.exit_code == 1 and f"a lock on jobs, held by pid {pid} (user " in result.output
+    assert "idle in transaction" in result.output and result.output.count("\n") == 1
+    assert f"held by pid {pid}" in psql(one_rig.url, taskq_migrate(one_rig, "sql", "--patience", "0.1").output).stderr
+    assert revision_of(one_rig) == "0001"
+
+
+def test_an_index_build_that_gave_up_can_be_run_again(one_rig, newer_release):
+    newer_release()
+    writer = one_rig.open_transaction("DELETE FROM {s}.jobs")
+    assert "a lock on jobs, held by pid" in taskq_migrate(one_rig, "up", "--patience", "0.1").output
+    writer.rollback()
+    assert one_rig.client.migrate() == ["9998"]
+    assert one_rig.value("SELECT indisvalid FROM pg_index WHERE indexrelid = '{s}.by_actor'::regclass")
+
+
+def test_status_up_and_down(database_url, tmp_path, newer_release):
+    def status():
+        result = taskq_migrate(rig, "status", "--json")
+        assert taskq_migrate(rig, "status").exit_code == result.exit_code
+        report = json.loads(result.output)
+        return result.exit_code, report["state"], report["revision"], report["pending"]
+
+    newer_release()
+    with Rig(database_url, "psycopg", tmp_path) as rig:
+        assert status() == (1, "missing", None, ["0001", "9998"])
+        assert taskq_migrate(rig, "up", "0001").output == "Applied revision 0001.\n"
+        assert status() == (1, "behind", "0001", ["9998"])
+        assert taskq_migrate(rig).output == "Applied revision 9998.\n"
+        assert taskq_migrate(rig, "up", "0001").output == "The schema already has revision 0001.\n"
+        assert status() == (0, "current", "9998", [])
+
+        rig.sql("UPDATE {s}.taskq_version SET revision = '9999'")
+        assert status() == (0, "ahead", "9999", [])
+        assert "downgrade with the release that has" in taskq_migrate(rig, "down", "--yes").output
+        assert "does not start from" in psql(rig.url, taskq_migrate(rig, "sql", "--down", "base").output).stderr
+        rig.sql("UPDATE {s}.taskq_version SET oldest_code = '9999'")
+        assert status() == (1, "unsupported", "9999", [])
+        rig.sql("UPDATE {s}.taskq_version SET revision = '9998', oldest_code = '0001'")
+
+        assert taskq_migrate(rig, "down", "--yes").output == "Undid revision 9998.\n"
+        for answer in ("n\n", ""):
+            refused = taskq_migrate(rig, "down", "base", input=answer)
+            assert (refused.exit_code, revision_of(rig)) == (1, "0001") and "with every job" in refused.output
+        assert taskq_migrate(rig, "down", "base", input="y\n").exit_code == 0
+        assert sa.inspect(rig.admin).get_table_names(rig.schema) == []
+        assert taskq_migrate(rig, "down").output == "There is nothing to undo.\n"
+
+
+def test_flags_before_the_command_count(one_rig):
+    assert taskq_migrate(one_rig, "--schema", "no_such", "down", "--yes").output == "There is nothing to undo.\n"
+    assert revision_of(one_rig) == "0001"
+
+
+def test_the_commands_take_a_host_applications_engine(database_url, tmp_path):
+    @click.group(commands=[main.commands["migrate"]])
+    @click.pass_context
+    def host(ctx):
+        ctx.meta[options.DEFAULTS] = {"url": rig.engine, "schema": rig.schema}
+
+    with Rig(database_url, "psycopg", tmp_path) as rig:
+        for words, expected in (("", "Applied"), ("status", "up to date"), ("sql", rig.schema), ("down -y", "Undid")):
+            assert expected in CliRunner().invoke(host, f"migrate {words}", catch_exceptions=False).output
+
+
+@pytest.mark.parametrize("words", ["up 7", "up base", "down head", "sql 7", "sql --down", "--patience soon"])
+def test_bad_input_gets_one_line(words, tmp_path):
+    result = CliRunner().invoke(main, f"migrate {words} --url postgresql:///x?host={tmp_path}", catch_exceptions=False)
+    assert result.exit_code == 1 and result.output.count("\n") == 1
+    assert "revision" in result.output or "--patience" in result.output
+
+
+def test_scripts_run_from_any_revision_and_twice(database_url, tmp_path, newer_release):
+    def run(*words):
+        script = CliRunner().invoke(main, ["migrate", "sql", "--schema", rig.schema, *words]).output
+        after = (
+            "SHOW lock_timeout; SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+        )
+        assert run_script(rig.url, f"SET lock_timeout = '7s';{script * 2}{after}") == "7s\n0\n"
+        return revision_of(rig)
+
+    newer_release()
+    with Rig(database_url, "psycopg", tmp_path, ODD + "1") as rig:
+        assert [run("0001"), run(), run("0001")] == ["0001", "9998", "9998"]
+        assert rig.client.enqueue(noop.job()).created
+        assert [run("--down", "0001"), run("--down", "base"), run()] == ["0001", None, "9998"]

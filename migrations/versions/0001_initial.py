@@ -10,7 +10,8 @@ revision = "0001"
 down_revision = None
 # The oldest code, by the newest revision that it ships, that can still run on this schema.
 oldest_code = "0001"
-# False for a revision that cannot run in a transaction. Such a one must be safe to run again.
+# False for a revision that cannot run in a transaction. Such a one must take no lock that stops a worker, and be safe
+# to run again: a concurrent build drops its index first, since one that was interrupted leaves it invalid.
 transactional = True
 
 TIMESTAMP = sa.DateTime(timezone=True)

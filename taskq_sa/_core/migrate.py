@@ -1,9 +1,12 @@
-"""Applies the revisions in `migrations/`, one at a time, without touching Alembic's global state."""
+"""Applies and undoes the revisions in `migrations/`, one at a time, without touching Alembic's global state."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from alembic.operations import Operations
@@ -11,8 +14,17 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import func
 
-from taskq_sa._core import version
+from taskq_sa._core import session, version
+from taskq_sa._core.sql import Expression, Select, age
 from taskq_sa._core.tables import Tables
+from taskq_sa.errors import InvalidArgument, SchemaError
+
+BASE = ""  # No tables. It sorts before every revision.
+
+# In seconds. Workers queue behind a statement that waits for a table, so a try is short, and a pause lets them by.
+LOCK_WAIT, PAUSE, PATIENCE = 0.25, 0.5, 60.0
+# Autovacuum gives way only to one who has waited for deadlock_timeout, so some tries outlast that.
+LONG_LOCK_WAIT, LONG_EVERY = 1.25, 5
 
 
 @cache
@@ -24,35 +36,171 @@ def revisions() -> list[ModuleType]:
     return [script.module for script in scripts.walk_revisions()][::-1]
 
 
-def next_revision(conn: sa.Connection, t: Tables) -> ModuleType | None:
-    found = version.installed(conn, t)
-    version.require_supported(t, found)
-    return next((module for module in revisions() if module.revision > (found.revision or "")), None)
+class Step(NamedTuple):
+    """One revision, in one direction."""
+
+    module: ModuleType
+    down: bool
+
+    @property
+    def revision(self) -> str:
+        return str(self.module.revision)
+
+    @property
+    def transactional(self) -> bool:
+        return bool(self.module.transactional)
+
+    @property
+    def start(self) -> str:
+        return self.revision if self.down else self.module.down_revision or BASE
+
+    @property
+    def end(self) -> str:
+        return (self.module.down_revision or BASE) if self.down else self.revision
+
+    def run(self, op: Operations, t: Tables) -> None:
+        """The caller holds the lock, and has seen to it that the schema exists."""
+        if self.start == BASE:
+            op.execute(sa.schema.CreateTable(t.version, if_not_exists=True))
+        (self.module.downgrade if self.down else self.module.upgrade)(op, t.schema)
+        if self.end == BASE:
+            # The schema stays: it may be shared, or carry grants that this role could not make again.
+            op.execute(sa.schema.DropTable(t.version))
+            return
+        reached = next(module for module in revisions() if module.revision == self.end)
+        record = sa.insert(t.version) if self.start == BASE else sa.update(t.version)
+        op.execute(record.values(revision=reached.revision, oldest_code=reached.oldest_code))
+
+
+class Goal(NamedTuple):
+    revision: str
+    down: bool
+
+    def steps(self) -> list[Step]:
+        """From the far end."""
+        if self.down:
+            return [Step(module, True) for module in reversed(revisions()) if module.revision > self.revision]
+        return [Step(module, False) for module in revisions() if module.revision <= self.revision]
+
+    def steps_from(self, t: Tables, found: version.Installed) -> list[Step]:
+        at = found.revision or BASE
+        if self.down and at > version.HEAD:
+            raise SchemaError(
+                f"schema {t.schema!r} is at revision {at}, and this taskq_sa ends at {version.HEAD}; "
+                "downgrade with the release that has that revision"
+            )
+        return [step for step in self.steps() if (step.start <= at if self.down else step.end > at)]
+
+
+def goal(revision: object, *, down: bool) -> Goal:
+    known = ["base"] * down + [module.revision for module in revisions()]
+    if revision not in known:
+        raise InvalidArgument(
+            f"taskq_sa cannot {'downgrade' if down else 'upgrade'} to revision {revision!r}; "
+            f"this release knows {', '.join(map(repr, known))}"
+        )
+    return Goal(BASE if revision == "base" else str(revision), down)
+
+
+def apply(conn: sa.Connection, t: Tables, step: Step) -> None:
+    """The caller holds the lock, and a transaction if the step is transactional."""
+    # Even with IF NOT EXISTS, CREATE SCHEMA needs a privilege that the schema's owner may lack.
+    if step.start == BASE and not version.installed(conn, t).has_schema:
+        conn.execute(sa.schema.CreateSchema(t.schema))
+    # A context of our own, or a host's naming convention would rename our constraints.
+    step.run(Operations(MigrationContext.configure(conn)), t)
+
+
+def lock_id(t: Tables) -> int:
+    digest = hashlib.sha256(f"taskq_sa migrate {t.schema}".encode()).digest()
+    return int.from_bytes(digest[:8], "big", signed=True)
 
 
 def try_lock(conn: sa.Connection, t: Tables, *, for_session: bool = False) -> bool:
     """Never waits: a waiting statement holds a snapshot, which would deadlock with a concurrent index build."""
     lock = func.pg_try_advisory_lock if for_session else func.pg_try_advisory_xact_lock
-    return bool(conn.scalar(sa.select(lock(_lock_id(t)))))
+    return bool(conn.scalar(sa.select(lock(sa.literal(lock_id(t), sa.BigInteger)))))
 
 
 def unlock_session(conn: sa.Connection, t: Tables) -> None:
-    conn.execute(sa.select(func.pg_advisory_unlock(_lock_id(t))))
+    conn.execute(sa.select(func.pg_advisory_unlock(sa.literal(lock_id(t), sa.BigInteger))))
 
 
-def apply(conn: sa.Connection, t: Tables, revision: ModuleType) -> None:
-    """The caller holds the lock, and a transaction if the revision is transactional."""
-    op = Operations(MigrationContext.configure(conn))
-    if revision.down_revision is None:
-        # Even with IF NOT EXISTS, CREATE SCHEMA needs a privilege that the schema's owner may lack.
-        if not version.installed(conn, t).has_schema:
-            op.execute(sa.schema.CreateSchema(t.schema))
-        op.execute(sa.schema.CreateTable(t.version, if_not_exists=True))
-    revision.upgrade(op, t.schema)
-    record = sa.insert(t.version) if revision.down_revision is None else sa.update(t.version)
-    op.execute(record.values(revision=revision.revision, oldest_code=revision.oldest_code))
+@contextmanager
+def lock_timeout(conn: sa.Connection, seconds: float, *, local: bool) -> Iterator[None]:
+    """Puts the connection's own value back. After an error in a transaction, the caller's rollback does that."""
+    before = {"lock_timeout": conn.execute(sa.select(func.current_setting("lock_timeout"))).scalar_one()}
+    session.configure(conn, {"lock_timeout": milliseconds(seconds)}, local=local)
+    try:
+        yield
+    except Exception:
+        if not (local or conn.invalidated):
+            session.configure(conn, before, local=False)
+        raise
+    session.configure(conn, before, local=local)
 
 
-def _lock_id(t: Tables) -> sa.ColumnElement[int]:
-    digest = hashlib.sha256(f"taskq_sa migrate {t.schema}".encode()).digest()
-    return sa.literal(int.from_bytes(digest[:8], "big", signed=True), sa.BigInteger)
+def milliseconds(seconds: float) -> str:
+    return str(min(round(1000 * seconds), 2**31 - 1))
+
+
+class Holder(NamedTuple):
+    pid: int | None  # None for a prepared transaction.
+    transaction: str
+    table: str | None  # None for the migrations' own lock.
+    user: str | None
+    application: str | None
+    state: str | None  # This and the next are hidden from other roles.
+    began_ago: float | None
+
+
+def holders(conn: sa.Connection, t: Tables) -> list[Holder]:
+    """Who else has a lock that a migration may need, oldest first."""
+    conn.execute(sa.select(func.pg_stat_clear_snapshot()))  # Or a transaction would see the same sessions again.
+    return [Holder(*row) for row in conn.execute(select_holders(t, sa.literal(t.schema)))]
+
+
+def select_holders(t: Tables, schema: Expression) -> Select:
+    locks = _view("pg_locks", "pid", "virtualtransaction", "database", "relation", "granted", "classid", "objid")
+    who = _view("pg_stat_activity", "pid", "usename", "application_name", "state", "xact_start")
+    database = _view("pg_database", "oid", "datname")
+    ours = _our_tables(t, schema).subquery()
+    lock, (high, low) = locks.c, divmod(lock_id(t) % 2**64, 2**32)
+
+    def equals(column: Expression, number: int) -> Expression:
+        return column.cast(sa.BigInteger) == sa.literal(number, sa.BigInteger)
+
+    return (
+        sa.select(lock.pid, lock.virtualtransaction, ours.c.relname, who.c.usename, who.c.application_name)
+        .add_columns(who.c.state, age(who.c.xact_start).label("began_ago"))
+        .join_from(locks, database, database.c.oid == lock.database)
+        .outerjoin(ours, ours.c.oid == lock.relation)
+        .outerjoin(who, who.c.pid == lock.pid)
+        .where(lock.granted, database.c.datname == func.current_database())
+        .where(lock.pid.is_distinct_from(func.pg_backend_pid()))
+        .where(ours.c.oid.is_not(None) | (equals(lock.classid, high) & equals(lock.objid, low)))
+        .order_by(who.c.xact_start, ours.c.relname)
+    )
+
+
+def is_on_search_path(conn: sa.Connection, t: Tables, table: str) -> bool:
+    """Whether the bare name means our table on this connection."""
+    ours = _our_tables(t, sa.literal(t.schema)).subquery()
+    return bool(conn.scalar(sa.select(func.pg_table_is_visible(ours.c.oid)).where(ours.c.relname == table)))
+
+
+def table_names(t: Tables) -> list[str]:
+    return [table.name for table in t.metadata.tables.values()]
+
+
+def _our_tables(t: Tables, schema: Expression) -> Select:
+    classes, namespaces = _view("pg_class", "oid", "relname", "relnamespace"), _view("pg_namespace", "oid", "nspname")
+    return (
+        sa.select(classes.c.oid, classes.c.relname.cast(sa.Text).label("relname"))
+        .join_from(classes, namespaces, namespaces.c.oid == classes.c.relnamespace)
+        .where(namespaces.c.nspname == schema, classes.c.relname.cast(sa.Text).in_(table_names(t)))
+    )
+
+
+def _view(name: str, *columns: str) -> sa.TableClause:
+    return sa.table(name, *map(sa.column, columns), schema="pg_catalog")
