@@ -55,20 +55,20 @@ class Job:
     progress: dict[str, Any] | None
     attempt: int
     max_attempts: int
-    failures: int
-    crashes: int
-    deferrals: int
+    failures: int  # Attempts that raised or timed out; only these count toward `max_attempts`.
+    crashes: int  # Runs whose worker died.
+    deferrals: int  # Runs that snoozed or were interrupted.
     created_at: datetime
-    scheduled_at: datetime
+    scheduled_at: datetime  # When it is, or was, due.
     started_at: datetime | None
     finished_at: datetime | None
     locked_by_worker: UUID | None
-    lock_expires_at: datetime | None
-    deadline_at: datetime | None
-    cancel_phase: int
+    lock_expires_at: datetime | None  # The end of its lease.
+    deadline_at: datetime | None  # The end of its `schedule_to_close`.
+    cancel_phase: int  # 1 once a cancel is asked, 2 once it is forced, 3 once the job is abandoned.
     unique_key: str | None
     lock_key: str | None
-    blocked_on: str | None
+    blocked_on: str | None  # The lock, cap or rate that it waits for.
     error_class: str | None
     error_message: str | None
 

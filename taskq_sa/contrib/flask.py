@@ -69,6 +69,7 @@ class TaskQ:
     def enqueue_many(
         self, calls: Iterable[Call[R]], *, tx: Tx | None = _IN_SESSION, **options: Unpack[JobOptions]
     ) -> list[JobHandle[R]]:
+        """Add all of the jobs or none, in `db.session` as `enqueue` does."""
         return self.client.enqueue_many(calls, tx=self._db.session if tx is _IN_SESSION else tx, **options)
 
     def middleware(self, app: Flask) -> Hook:
