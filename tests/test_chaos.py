@@ -1,11 +1,14 @@
 """A short chaos run. `python -m benchmarks chaos` is the long one."""
 
+import pytest
+
 from benchmarks import chaos, chaos_faults
 from taskq_sa._embedded import EmbeddedPostgres
 
 JOBS = 700
 
 
+@pytest.mark.timeout(300)
 def test_every_effect_exists_once_after_every_kind_of_fault(tmp_path):
     with EmbeddedPostgres(settings={"max_connections": "200"}) as postgres:
         results = chaos.run(postgres, seed=1, jobs=JOBS, faults=len(chaos_faults.KINDS), logs=tmp_path)

@@ -107,6 +107,7 @@ def shop(one_rig):
         gateway.shutdown()
 
 
+@pytest.mark.timeout(300)
 def test_sigkill_at_every_point_leaves_one_charge_and_one_order(shop):
     handles, kills = {}, []
     for point in itertools.count():

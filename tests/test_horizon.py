@@ -7,6 +7,8 @@ from taskq_sa._core import landmarks
 from taskq_sa._policy.claim_cursor import ClaimCursor, Range
 from tests.support.rig import Rig
 
+pytestmark = pytest.mark.timeout(300)
+
 JOBS, BACKLOG = 30_000, 2_000
 
 

@@ -4,6 +4,7 @@ import uuid
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -220,6 +221,7 @@ def pick(items, position):
     return list(items)[position % len(items)]
 
 
+@pytest.mark.timeout(300)
 def test_the_limits_hold_and_leave_no_job_waiting_that_could_run(database_url, tmp_path):
     with Rig(database_url, "psycopg", tmp_path) as rig:
         rig.client.migrate()

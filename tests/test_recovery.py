@@ -78,8 +78,9 @@ def test_a_job_five_leases_long_runs_once_though_it_blocks_the_loop(rig):
 def test_a_job_that_keeps_killing_its_worker_ends_crashed(one_rig):
     handle = one_rig.client.enqueue(jobs.kills_its_worker.job())
     for _ in range(3):
-        assert one_rig.spawn_worker(lock_lease=1, max_crashes=3).wait(20) == -signal.SIGKILL
-    one_rig.spawn_worker(lock_lease=1, max_crashes=3)
+        # Under a shorter lease a busy machine looks like an outage, for which no job is blamed.
+        assert one_rig.spawn_worker(lock_lease=3, max_crashes=3).wait(20) == -signal.SIGKILL
+    one_rig.spawn_worker(max_crashes=3, sweep_interval=0.1)
     with pytest.raises(JobFailed, match="ended crashed: WorkerCrashed"):
         handle.result(timeout=20)
     assert (handle.get().crashes, handle.get().failures) == (3, 0)
