@@ -29,13 +29,14 @@ def engine_for(source: Source, settings: Settings, *, asynchronous: bool) -> sa.
             raise ConfigurationError(
                 f"taskq_sa needs PostgreSQL through psycopg or asyncpg, not {source.name}+{source.driver}"
             )
-        return source
+        return source.execution_options(**{poolers.ASSUMED: True}) if settings.pgbouncer else source
     if not isinstance(source, str | sa.URL):
         raise ConfigurationError(
             f"the database must be a URL or an engine, not a {type(source).__name__}; a session goes in tx="
         )
     target = urls.parse(source, asynchronous=asynchronous, pgbouncer=settings.pgbouncer)
     options = {"connect_args": target.connect_args, "isolation_level": "AUTOCOMMIT", "hide_parameters": True}
+    options["execution_options"] = {poolers.ASSUMED: settings.pgbouncer}
     if asynchronous:
         return poolers.watch_for(create_async_engine(target.url, **options).sync_engine)
     return poolers.watch_for(sa.create_engine(target.url, **options))
@@ -54,7 +55,9 @@ def address(url: str | sa.URL) -> tuple[str, str]:
 
 def with_own_pool(engine: sa.Engine) -> sa.Engine:
     """An engine that connects as the given one does, with its TLS and its hooks, but shares no connection."""
-    return poolers.watch_for(sa.Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True))
+    own = sa.Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True)
+    own.update_execution_options(**{poolers.ASSUMED: poolers.is_assumed(engine)})
+    return poolers.watch_for(own)
 
 
 def run_in_this_thread(engine: sa.Engine, function: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ import tenacity
 
 from taskq_sa._core.session import sqlstate as sqlstate
 from taskq_sa._db import engines
-from taskq_sa.errors import DatabaseUnavailable, TaskQError
+from taskq_sa.errors import ConfigurationError, DatabaseUnavailable, TaskQError
 
 T = TypeVar("T")
 
@@ -18,6 +18,7 @@ T = TypeVar("T")
 _LOST = ("08", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
 _CONFLICT = ("40001", "40P01")
 LOCK_TIMEOUT = "55P03"
+_PREPARED_ELSEWHERE = ("42P05", "26000")  # A statement's name is taken, or unknown.
 _REFUSED = ("28", "3D000")
 # psycopg gives no SQLSTATE for a failed connection.
 _REFUSED_TEXT = re.compile(r"password|authentication|does not exist|pg_hba|certificate|not permitted to log in")
@@ -56,6 +57,22 @@ def describe(error: BaseException) -> str:
     original = getattr(error, "orig", None) or error
     line = re.sub(r"^<class '[\w.]+'>: ", "", str(original).strip().partition("\n")[0])
     return line or type(original).__name__
+
+
+def connect(engine: sa.Engine) -> sa.Connection:
+    """A caller's hook that fails, as when its service for tokens is down, is an outage like any other."""
+    try:
+        return engine.connect()
+    except Exception as error:
+        if sqlstate(error) in _PREPARED_ELSEWHERE:
+            raise ConfigurationError(
+                f"the engine prepares statements behind a pooler ({describe(error)}); give it prepare_threshold=None "
+                "for psycopg, or for asyncpg statement_cache_size=0, prepared_statement_cache_size=0 and "
+                "prepared_statement_name_func=lambda: '' in connect_args; or give taskq_sa a URL"
+            ) from None
+        if isinstance(error, TaskQError | sa.exc.SQLAlchemyError) or is_disconnect(error):
+            raise
+        raise ConnectionError(f"{type(error).__name__} while connecting: {describe(error)}") from None
 
 
 def with_retries(engine: sa.Engine, patience: float, function: Callable[[], T]) -> T:

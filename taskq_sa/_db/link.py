@@ -37,7 +37,8 @@ class Link:
         } | ({"lock_timeout": _milliseconds(lock_timeout)} if lock_timeout else {})
         self._conn: sa.Connection | None = None
         self._deadline = Deadline(timeout)
-        self.pooled = False
+        self.pooled = False  # Whether a pooler was detected.
+        self._is_shared = False  # Or is assumed.
         # First, so that the deadline also covers the statements that set a connection up.
         sa.event.listen(self.engine.pool, "connect", self._on_connect, insert=True)
 
@@ -79,10 +80,10 @@ class Link:
             with self._deadline:
                 conn = self._conn or self._open()
                 self._deadline.watch(self.driver_connection)
-                if not (atomic or self.pooled):
+                if not (atomic or self._is_shared):
                     return operation(conn, *args, **kwargs)
                 with session.transaction(conn):
-                    if self.pooled:
+                    if self._is_shared:
                         session.configure(conn, self._settings, local=True)
                     return operation(conn, *args, **kwargs)
         except BaseException as error:
@@ -98,13 +99,14 @@ class Link:
                 self.close()
 
     def _open(self) -> sa.Connection:
-        conn = self._conn = self.engine.connect()
+        conn = self._conn = faults.connect(self.engine)
         try:
             conn.execution_options(isolation_level="AUTOCOMMIT")
             if session.is_standby(conn):  # As while a failover is under way.
                 raise ConnectionRefusedError("the server is a standby, and the queue needs the primary")
             self.pooled = poolers.is_pooled(conn)
-            if not self.pooled:  # There, settings would leak to the pooler's other clients.
+            self._is_shared = self.pooled or poolers.is_assumed(self.engine)
+            if not self._is_shared:  # There, settings would leak to the pooler's other clients.
                 session.configure(conn, self._settings, local=False)
         except BaseException:
             self.close()

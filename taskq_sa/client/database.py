@@ -3,14 +3,15 @@
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from taskq_sa._core import session, version
 from taskq_sa._core.tables import tables
-from taskq_sa._db import engines, faults
+from taskq_sa._db import engines, faults, poolers
 from taskq_sa._db.deadline import Deadline
 from taskq_sa.errors import ConfigurationError, SchemaError
 from taskq_sa.settings import Settings, database_url
@@ -20,6 +21,8 @@ T = TypeVar("T")
 # A restart is worth waiting for; a URL that has never worked is more likely wrong.
 _PATIENCE, _PATIENCE_AT_FIRST = 10.0, 1.0
 _NO_SUCH_TABLE = ("42P01", "3F000")
+
+_connecting: ContextVar[Deadline | None] = ContextVar("taskq_sa.connecting", default=None)
 
 
 class Database:
@@ -33,6 +36,8 @@ class Database:
             right = "Client" if asynchronous else "AsyncClient"
             raise ConfigurationError(f"this engine is {'not ' if asynchronous else ''}async; give it to {right}")
         self._borrowed = not isinstance(source, str | sa.URL)
+        if not self._borrowed:
+            _with_deadlines(self.engine)
         # Connections cannot cross a fork or move to another event loop, so each of those gets its own pool.
         self._pools: dict[tuple[int, asyncio.AbstractEventLoop | None], sa.Engine] = {}
         self._born_in = os.getpid()
@@ -51,14 +56,14 @@ class Database:
         engine = self._pool()
 
         def attempt() -> T:
-            with Deadline(timeout or self.settings.database_timeout) as deadline, engine.connect() as conn:
+            with Deadline(timeout or self.settings.database_timeout) as deadline, _connect(engine, deadline) as conn:
                 self._has_connected = True
                 try:
                     deadline.watch(conn.connection.driver_connection)
                     if self._borrowed:
                         conn.execution_options(isolation_level="AUTOCOMMIT")
-                    with session.transaction(conn) if atomic else nullcontext():
-                        return self.run_on(conn, operation) if needs_schema else operation(conn)
+                    with self.guarded(conn), session.transaction(conn) if atomic else nullcontext():
+                        return self._checked(conn, operation) if needs_schema else operation(conn)
                 except Exception as error:
                     if faults.is_disconnect(error) and not conn.invalidated:
                         conn.invalidate()
@@ -70,6 +75,14 @@ class Database:
 
     def run_on(self, conn: sa.Connection, operation: Callable[[sa.Connection], T]) -> T:
         """On the given connection, whose transaction, timeouts and retries are its owner's."""
+        with self.guarded(conn):
+            return self._checked(conn, operation)
+
+    def guarded(self, conn: sa.Connection) -> AbstractContextManager[None]:
+        """Goes around every statement of ours on a caller's connection, BEGIN and COMMIT included."""
+        return poolers.guarded(conn, assumed=self.settings.pgbouncer)
+
+    def _checked(self, conn: sa.Connection, operation: Callable[[sa.Connection], T]) -> T:
         try:
             if not self._schema_is_checked:
                 version.require_usable(conn, self.tables)
@@ -109,5 +122,26 @@ class Database:
                     self._pools.pop((pid, loop), None)
             first = not self._engine_is_taken and place[0] == self._born_in
             self._engine_is_taken = True
-            engine = self._pools.setdefault(place, self.engine if first else engines.with_own_pool(self.engine))
+            engine = self.engine if first else _with_deadlines(engines.with_own_pool(self.engine))
+            engine = self._pools.setdefault(place, engine)
         return engine
+
+
+def _with_deadlines(engine: sa.Engine) -> sa.Engine:
+    """A full pooler accepts a connection at once, and then holds the statements that set it up."""
+    if _watch not in engine.pool.dispatch.connect:
+        sa.event.listen(engine.pool, "connect", _watch, insert=True)
+    return engine
+
+
+def _watch(adapted: Any, _: object) -> None:
+    if deadline := _connecting.get():
+        deadline.watch(getattr(adapted, "driver_connection", adapted))
+
+
+def _connect(engine: sa.Engine, deadline: Deadline) -> sa.Connection:
+    token = _connecting.set(deadline)
+    try:
+        return faults.connect(engine)
+    finally:
+        _connecting.reset(token)

@@ -1,0 +1,53 @@
+"""Telling another process how to connect. An engine cannot be sent there, and its URL may not be all of it."""
+
+import inspect
+from typing import NamedTuple, NoReturn
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from taskq_sa._db.conninfo import ASYNCPG_ONLY, LIBPQ
+from taskq_sa._db.engines import Source
+from taskq_sa.errors import ConfigurationError
+
+_FITS_A_URL = {*LIBPQ, *ASYNCPG_ONLY, "ssl", "timeout"}
+# These have no say in which server is reached, as whom, or how safely.
+_TUNING = {"prepare_threshold", "prepared_statement_name_func", "server_settings", "context", "cursor_factory"}
+
+
+class Portable(NamedTuple):
+    url: str | sa.URL
+    left_behind: str | None = None
+
+    def source(self) -> Source:
+        """By a URL that is not all, it could reach another database, or skip a check of its certificate."""
+        if self.left_behind is None:
+            return self.url
+        url = sa.make_url(self.url).set(drivername="postgresql+psycopg")
+        return sa.create_engine(url, creator=self._refuse)  # What runs in a job's own `tx` still works.
+
+    def _refuse(self) -> NoReturn:
+        raise ConfigurationError(
+            f"job.client cannot connect in a job's own process, as the worker's engine has {self.left_behind}, which "
+            "cannot be sent there; pass tx=, or make a Client from your engine in the job"
+        )
+
+
+def portable(source: Source) -> Portable:
+    if isinstance(source, str | sa.URL):
+        return Portable(source)
+    engine = source.sync_engine if isinstance(source, AsyncEngine) else source
+    url, creator = engine.url, engine.pool._creator
+    if engine.dialect.dispatch.do_connect:
+        return Portable(url, "a do_connect listener")
+    # SQLAlchemy keeps connect_args nowhere but in the function that it makes when it is given no creator.
+    is_standard = getattr(creator, "__module__", "") == "sqlalchemy.engine.create"
+    given = inspect.getclosurevars(creator).nonlocals.get("cparams") if is_standard else None
+    if given is None:
+        return Portable(url, "a creator")
+    from_url = engine.dialect.create_connect_args(url)[1]
+    extra = {name: value for name, value in given.items() if name not in _TUNING and value != from_url.get(name)}
+    for name, value in extra.items():
+        if name not in _FITS_A_URL or not isinstance(value, str | int | float):
+            return Portable(url, f"connect_args[{name!r}]")
+    return Portable(url.update_query_dict({name: str(value) for name, value in extra.items()}))
