@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import buffers, chaos, drain, drill, horizon, limits, maintenance, report, soak, storage
+from benchmarks import buffers, chaos, drain, drill, horizon, limits, maintenance, pages, report, soak, storage
 from benchmarks.contenders import CONTENDERS, OBSERVED, TASKQ
 from benchmarks.server import Server, open_server
 from taskq_sa._embedded import EmbeddedPostgres
@@ -112,6 +112,19 @@ def storage_command(minutes: float, runs: int, url: str | None, out: Path) -> No
     out.mkdir(parents=True, exist_ok=True)
     with open_server(url) as server:
         report.save(out / "storage.json", server, [TASKQ], storage.measure(server, minutes, runs))
+
+
+@main.command("pages")
+@click.option("--jobs", type=click.IntRange(min=1000), default=2_000_000)
+@url_option
+@out_option
+def pages_command(jobs: int, url: str | None, out: Path) -> None:
+    """How fast each admin page and listing answers, with many jobs."""
+    out.mkdir(parents=True, exist_ok=True)
+    with open_server(url) as server:
+        results = pages.measure(server, jobs)
+        report.save(out / "pages.json", server, [TASKQ], results)
+    _judge(results["violations"])
 
 
 @main.command("chaos")

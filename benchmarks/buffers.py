@@ -32,7 +32,7 @@ BATCH = 100
 # When ANALYZE runs. Plans are cached from the fresh table on, unless it runs later.
 STATISTICS = ("never", "empty", "backlog", "finished")
 
-_LEASE, _DELAY = 2.0, 0.2
+_LEASE, _DELAY = 4.0, 0.2
 _FETCHED = sa.text(
     "SELECT sum(pg_stat_get_xact_blocks_fetched(c.oid)) FROM pg_class c"
     " WHERE c.relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = :schema)"

@@ -33,6 +33,7 @@ __all__ = [
     "Snooze",
     "TaskQError",
     "Worker",
+    "WorkerInfo",
     "actor",
     "current_job",
     "job_middleware",
@@ -58,7 +59,7 @@ if TYPE_CHECKING:
         TaskQError,
     )
     from taskq_sa.hooks import job_middleware, worker_lifespan
-    from taskq_sa.models import ActorConfig, Attempt, Backoff, Job, QueueInfo, RateLimit, ScheduleInfo
+    from taskq_sa.models import ActorConfig, Attempt, Backoff, Job, QueueInfo, RateLimit, ScheduleInfo, WorkerInfo
     from taskq_sa.schedules import Schedule
     from taskq_sa.worker import Worker
 else:

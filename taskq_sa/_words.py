@@ -1,5 +1,7 @@
 """Numbers and durations, as a person would say them."""
 
+from datetime import datetime
+
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
@@ -12,3 +14,10 @@ def span(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.0f} {unit}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms"
+
+
+def relative(moment: datetime, now: datetime) -> str:
+    seconds = (moment - now).total_seconds()
+    if abs(seconds) < 1:
+        return "now"
+    return f"in {span(round(seconds))}" if seconds > 0 else f"{span(round(-seconds))} ago"

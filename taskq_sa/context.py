@@ -58,6 +58,7 @@ class Host(Protocol):
     @property
     def aclient(self) -> AsyncClient: ...
     def beat(self, job: JobContext) -> None: ...
+    def progressed(self, job: JobContext) -> None: ...
     def load_steps(self, job: JobContext, awaited: bool) -> dict[str, str]: ...
     def record_step(self, job: JobContext, name: str, value: str, awaited: bool) -> str | None: ...
     def complete(self, job: JobContext, tx: object, result: str | None, awaited: bool) -> Callable[[], bool]: ...
@@ -72,6 +73,7 @@ class JobContext:
     _was_told = False  # Whether its code has learnt of that.
     _event: threading.Event | asyncio.Event | None = None
     _beat_at = 0.0
+    _progress: tuple[object, object] | None = None  # As it was given. It is checked only if it comes to be stored.
     _steps: dict[str, str] | None = None
     _step_names: frozenset[str] = frozenset()
     _fatal: TaskQError | None = None  # Fails the job for good, even if its code catches it.
@@ -144,6 +146,11 @@ class JobContext:
         if self.cancellation_requested:
             raise JobStopped(self._stop)
         self._host.beat(self)
+
+    def progress(self, fraction: float | None = None, message: str | None = None) -> None:
+        """Say how far the job is, from 0 to 1. It never waits or raises, so call it as often as you like."""
+        self._progress, self._beat_at = (fraction, message), time.monotonic()
+        self._host.progressed(self)
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function unless an earlier attempt has, and return the value that was recorded."""

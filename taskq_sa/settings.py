@@ -6,12 +6,17 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from taskq_sa import _checks
 from taskq_sa._checks import Duration
 from taskq_sa.errors import ConfigurationError, InvalidArgument
 from taskq_sa.models import TERMINAL
+
+if TYPE_CHECKING:
+    from taskq_sa._db.engines import Source
+else:
+    Source = object  # SQLAlchemy is slow to import.
 
 _DAY = 86400.0
 # Jobs that went wrong stay longer where an operator can retry them.
@@ -23,6 +28,8 @@ class ClientSettings(TypedDict, total=False):
     max_payload_size: int | str | None
     database_timeout: Duration | None
     pgbouncer: bool | None
+    listen_url: Source | None
+    redis_url: str | None
 
 
 class WorkerSettings(ClientSettings, total=False):
@@ -41,8 +48,6 @@ class WorkerSettings(ClientSettings, total=False):
     max_crashes: int | None
     poll_interval: Duration | None
     listen: bool | None
-    listen_url: str | None
-    redis_url: str | None
     sweep_interval: Duration | None
     sweep_batch_size: int | None
     sweep_statement_timeout: Duration | None
@@ -80,7 +85,7 @@ class Settings:
     max_crashes: int = 5
     poll_interval: float = 1.0
     listen: bool = True
-    listen_url: str | None = None
+    listen_url: Source | None = None
     redis_url: str | None = None
     sweep_interval: float = 1.0
     sweep_batch_size: int = 1000
@@ -99,6 +104,11 @@ class Settings:
     def call_timeout(self) -> float:
         """How long a worker waits for one claim or one batch of outcomes."""
         return min(max(self.lock_lease / 3, 2.0), 20.0)
+
+    @property
+    def idle_timeout(self) -> float:
+        """How long a stalled worker's transaction keeps its locks. Building a statement in one takes a moment too."""
+        return max(self.lock_lease / 3, 1.5)
 
     @property
     def isolate_after(self) -> float:

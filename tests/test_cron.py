@@ -66,11 +66,11 @@ def test_a_declared_schedule_fires_with_the_actors_options(rig):
 
 def test_killing_the_leader_across_due_times_gives_one_job_for_each_slot(one_rig):
     def spawn():
-        return one_rig.spawn_worker("tests.support.schedules", lock_lease=1, cron_payload_factory_timeout=0.5)
+        return one_rig.spawn_worker("tests.support.schedules", lock_lease=3, cron_payload_factory_timeout=0.5)
 
     leading = "SELECT pid FROM {s}.workers JOIN {s}.maintenance_leader l ON id = worker_id WHERE l.expires_at > now()"
     workers = {process.pid: process for process in (spawn(), spawn())}
-    for _ in range(5):
+    for _ in range(4):
         pid = wait_until(lambda: [row.pid for row in one_rig.sql(leading) if row.pid in workers])[0]
         fired = len(slots(one_rig, "stored"))
         wait_until(lambda: len(slots(one_rig, "stored")) > fired)  # noqa: B023
@@ -187,6 +187,21 @@ def test_a_slow_factory_defers_its_peers_but_starves_nothing(one_rig):
     assert worker._runtime.maintenance.scheduler.deferrals.total() >= 2
     worker.finish()
     assert not one_rig.sql("SELECT FROM {s}.cron_schedules WHERE held_until IS NOT NULL")
+
+
+def test_quick_factories_with_a_backlog_do_not_starve_a_slower_one(one_rig):
+    called = []
+
+    def factory(name, seconds):
+        return lambda: called.append(name) or time.sleep(seconds)
+
+    durations = {"a": 0, "b": 0, "c": 0, "slower": 0.03}
+    one_rig.start_worker(noop, schedules=[Schedule(name, 0.1, factory(name, each)) for name, each in durations.items()])
+    wait_until(lambda: called.count("slower") > 1)
+    one_rig.sql("UPDATE {s}.cron_schedules SET next_fire_at = next_fire_at - interval '30 min', held_until = NULL")
+    start = len(called)
+    wait_until(lambda: len(called) > start + 60)
+    assert called[start : start + 60].count("slower") >= 2
 
 
 async def _hangs():

@@ -50,8 +50,14 @@ def shop(one_rig, tmp_path):
         yield rig
 
 
+def check_admin_pages(http, job_id):
+    assert http.get("/admin/jobs/").status_code == 401
+    page = http.get(f"/admin/jobs/jobs/{job_id}", auth=("me", "pw"))
+    assert "send_receipt" in page.text and 'href="/admin/jobs/queues"' in page.text
+
+
 def test_flask_under_gunicorn_with_preload(shop):
-    env = web.environment(shop)
+    env = web.environment(shop, ADMIN_PASSWORD="pw")
     for command in (["create-tables"], ["taskq", "migrate"]):
         assert web.start(shop, env, "flask", "--app=flask_shop", *command).wait(60) == 0
     _, http = web.serve(shop, env, "gunicorn", "--preload", "-w2", "--bind=fd://{fd}", "flask_shop:create_app()")
@@ -62,6 +68,7 @@ def test_flask_under_gunicorn_with_preload(shop):
     assert web.start(shop, env, "flask", "--app=flask_shop", "taskq", "worker", "--until-idle").wait(60) == 0
     assert {http.get(f"/jobs/{each['job']}").json()["status"] for each in placed} == {"succeeded"}
     assert shop.sql("SELECT DISTINCT receipt FROM orders") == [("Thanks from flask_shop",)]
+    check_admin_pages(http, placed[0]["job"])
 
 
 def test_every_kind_of_job_gets_a_context_that_is_torn_down(shop):
@@ -104,13 +111,14 @@ def test_one_extension_serves_each_application_by_its_own_config(one_rig):
 def test_fastapi_under_uvicorn_with_a_worker_that_stops_with_it(shop):
     shop.client.migrate()
     shop.sql("CREATE TABLE orders (id serial, email text, receipt text)")
-    env = web.environment(shop, "asyncpg", EMBEDDED_WORKER="1")
+    env = web.environment(shop, "asyncpg", EMBEDDED_WORKER="1", ADMIN_PASSWORD="pw")
     server, http = web.serve(shop, env, "uvicorn", "--fd={fd}", "fastapi_shop.main:app")
     assert http.post("/orders", params={"email": "nobody"}).status_code == 400
     holder = shop.open_transaction("SELECT 1")
     job_id = http.post("/orders", params={"email": "a@example.com"}).json()["job"]
     holder.exec_driver_sql("SELECT FROM orders FOR UPDATE")  # Keeps the job running.
     shop.wait_for(shop.client.handle(job_id), "running")
+    check_admin_pages(http, job_id)
     server.terminate()
     wait_until(lambda: "Waiting for application shutdown" in server.log())
     holder.rollback()

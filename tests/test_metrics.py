@@ -31,7 +31,9 @@ PROMOTION = {"sweep_name": "scheduled_to_pending"}
 
 def observed(rig, *actors, **settings):
     worker = rig.start_worker(*actors or [noop], **{"http": 0, "metrics_interval": 0.1, **settings})
-    return worker, Endpoint.of(worker)
+    endpoint = Endpoint.of(worker)
+    wait_until(lambda: endpoint.probe("/ready")[0] == 200)
+    return worker, endpoint
 
 
 def test_a_real_worker_serves_every_metric_that_a_rule_or_a_panel_reads(one_rig):
@@ -50,7 +52,7 @@ def test_a_real_worker_serves_every_metric_that_a_rule_or_a_panel_reads(one_rig)
 
 
 def test_each_kind_of_outcome_is_counted_once(rig):
-    @actor(max_attempts=2, backoff=Backoff("fixed", 0), timeout=0.2)
+    @actor(max_attempts=2, backoff=Backoff("fixed", 0), timeout=50)
     async def varied(how: str):
         job = current_job()
         if how == "fails":
@@ -60,17 +62,19 @@ def test_each_kind_of_outcome_is_counted_once(rig):
         await asyncio.sleep(60 * (how == "hangs"))
 
     _, endpoint = observed(rig, varied)
-    assert endpoint.value(CONSUMED, actor="varied", outcome="failed") == 0
-    rig.client.enqueue_many(map(varied.job, ["fails", "hangs", "snoozes", "ok"]))
+    endpoint.wait_for(CONSUMED, 0, actor="varied", outcome="failed")
+    rig.client.enqueue_many(
+        [*map(varied.job, ["fails", "snoozes", "ok"]), varied.job("hangs").with_options(timeout=0.2)]
+    )
     rig.client.enqueue(varied.job("late"), delay=60, schedule_to_close=0.1)
     for outcome, count in {"failed": 3, "succeeded": 2, "scheduled": 2, "snoozed": 1}.items():
         endpoint.wait_for(CONSUMED, count, outcome=outcome)
     for retryable in ("true", "false"):
         assert endpoint.value("jobs_attempt_failures_total", error_type="KeyError", retryable=retryable) == 1
     assert [endpoint.value("jobs_timeouts_total", kind=kind) for kind in ("timeout", "schedule_to_close")] == [2, 1]
-    assert endpoint.value("job_duration_seconds_count", actor="varied") == 7
+    endpoint.wait_for("job_duration_seconds_count", 7, actor="varied")
     assert endpoint.value("job_duration_seconds_sum", actor="varied") >= 0.4
-    assert endpoint.value("actor_time_limit_seconds", actor="varied") == 0.2
+    assert endpoint.value("actor_time_limit_seconds", actor="varied") == 50
     endpoint.wait_for("jobs_by_status", 3, status="failed")
 
 
@@ -84,23 +88,26 @@ def test_the_backlog_gauges_tell_kinds_of_waiting_apart(rig):
     @actor
     def resting(): ...
 
-    _, endpoint = observed(rig, capped, resting)
+    worker, endpoint = observed(rig, capped, resting)
     rig.cleanup.callback(release.set)
     rig.client.pause_actor("resting")
-    wait_until(lambda: "resting" not in _._runtime.config.viewer.actors)
+    wait_until(lambda: "resting" not in worker._runtime.config.viewer.actors)
     rig.client.enqueue_many([capped.job()] * 4 + [resting.job(), Call("typo"), capped.job().with_options(queue="x")])
     rig.client.enqueue(capped.job(), queue="later", delay=3600)
     rig.sql("INSERT INTO {s}.jobs (actor, queue, scheduled_at) VALUES ('typo', 'later', now() + interval '1 h')")
     endpoint.wait_for("jobs_actor_backlog", 3, actor="capped", queue="narrow")
     endpoint.wait_for("jobs_oldest_pending_age_seconds", lambda age: age > 0.3, actor="capped", queue="narrow")
     endpoint.wait_for("jobs_by_status", 1, status="running")
-    assert endpoint.value("jobs_oldest_pending_age_seconds", actor="resting") == 0
-    assert endpoint.value("jobs_stranded", actor="typo", reason="no_actor_config") == 1
-    assert endpoint.value("jobs_stranded", reason="unserved_queue") == 1
-    assert [endpoint.value(name, queue="x") for name in ("queue_depth", "queue_live_workers")] == [1, 0]
-    assert endpoint.value("queue_depth", queue="later") is None
-    assert endpoint.value("jobs_scheduled_count") == endpoint.value("active_jobs") == 1
-    assert endpoint.value("reservation_denials_total", source="max_concurrent") >= 2
+    endpoint.wait_for("jobs_actor_backlog", 1, actor="resting")
+    endpoint.wait_for("jobs_oldest_pending_age_seconds", 0, actor="resting")
+    endpoint.wait_for("jobs_stranded", 1, actor="typo", reason="no_actor_config")
+    endpoint.wait_for("jobs_stranded", 1, reason="unserved_queue")
+    endpoint.wait_for("queue_depth", 1, queue="x")
+    endpoint.wait_for("queue_live_workers", 0, queue="x")
+    endpoint.wait_for("jobs_scheduled_count", 1)
+    endpoint.wait_for("jobs_by_status", 4, status="pending")
+    assert (endpoint.value("queue_depth", queue="later"), endpoint.value("active_jobs")) == (None, 1)
+    endpoint.wait_for("reservation_denials_total", lambda count: count >= 2, source="max_concurrent")
 
 
 def test_gauges_vanish_while_their_read_fails_and_it_is_counted(one_rig):
@@ -117,9 +124,9 @@ def test_gauges_vanish_while_their_read_fails_and_it_is_counted(one_rig):
 
 
 def test_a_locked_leader_row_is_contention_and_a_settled_fleet_has_none(one_rig):
-    (_, first), (_, second) = (observed(one_rig, lock_lease=2, sweep_statement_timeout=1) for _ in range(2))
+    (_, first), (_, second) = (observed(one_rig, lock_lease=4) for _ in range(2))
     second.wait_for("leader_election_attempts_total", lambda count: count > 3)
-    assert sum(each.value("maintenance_leader_is_leader") for each in (first, second)) == 1
+    wait_until(lambda: sum(each.value("maintenance_leader_is_leader") for each in (first, second)) == 1)
     assert sum(each.value("leader_lock_contention_total") for each in (first, second)) == 0
     one_rig.open_transaction("SELECT FROM {s}.maintenance_leader FOR UPDATE")
     for each in (first, second):
@@ -175,7 +182,7 @@ def test_ready_follows_an_outage_and_a_drain_while_live_does_not(one_rig, databa
 
 
 def test_the_exporter_serves_the_gauges_with_no_worker(one_rig):
-    dead = one_rig.spawn_worker(lock_lease=1)
+    dead = one_rig.spawn_worker(lock_lease=3)
     dead.kill()
     dead.wait()
     one_rig.client.enqueue_many([noop.job(), noop.job().with_options(delay=0.01)])
@@ -188,8 +195,8 @@ def test_the_exporter_serves_the_gauges_with_no_worker(one_rig):
     endpoint = Endpoint.of(process)
     endpoint.wait_for("workers_silent", 1)
     endpoint.wait_for("queue_live_workers", 0, queue="default")
-    assert endpoint.value("queue_depth", queue="default") == 2
-    assert endpoint.value("jobs_oldest_due_age_seconds") > 0
+    endpoint.wait_for("queue_depth", 2, queue="default")
+    endpoint.wait_for("jobs_oldest_due_age_seconds", lambda age: age > 0)
     assert endpoint.value("maintenance_leader_is_leader") is None
     wait_until(lambda: endpoint.probe("/ready")[0] == 200)
     process.terminate()
@@ -212,7 +219,7 @@ def test_cron_stalls_and_a_lost_store_are_counted(one_rig, tmp_path):
     one_rig.client.enqueue_many([metered.job(), blocks.job()])
     endpoint.wait_for("cron_disabled_schedules", 1)
     endpoint.wait_for("cron_consecutive_failures", 3)
-    assert endpoint.value("cron_skipped_slots_total", actor="blocks", reason="catch_up_window") in (2, 3)
+    endpoint.wait_for("cron_skipped_slots_total", lambda n: n in (2, 3), actor="blocks", reason="catch_up_window")
     endpoint.wait_for("worker_loop_stall_attributions_total", lambda n: n > 0, actor="blocks", kind="blocking_call")
     endpoint.wait_for("ratelimit_acquire_dependency_failures_total", lambda n: n > 0, error_type="ConnectionError")
     endpoint.wait_for("reservation_denials_total", lambda n: n > 0, source="store_unavailable")

@@ -13,7 +13,7 @@ from tests.support.rig import ROOT
 
 NAMES = """
     Actor AsyncClient AsyncJobHandle Attempt Backoff Call Client Job JobContext JobHandle Snooze Worker actor
-    ActorConfig QueueInfo RateLimit Schedule ScheduleInfo current_job job_middleware worker_lifespan
+    ActorConfig QueueInfo RateLimit Schedule ScheduleInfo WorkerInfo current_job job_middleware worker_lifespan
     ConfigurationError DatabaseUnavailable InvalidArgument JobFailed JobNotFound JobTimeout LeaseLost NoCurrentJob
     PayloadValidationError ResultValidationError SchemaError TaskQError
 """

@@ -23,6 +23,7 @@ UUID_V7 = (
     " PLACING '7' FROM 13 FOR 0) || right(gen_random_uuid()::text, 17))::uuid"
 )
 STATUSES = "{scheduled,pending,blocked,running,succeeded,failed,cancelled,crashed,abandoned}"
+UNFINISHED = "{running,pending,scheduled,blocked}"
 HOLDS_UNIQUE_KEY = (
     "unique_key IS NOT NULL AND (unique_until = 'expiry' OR unique_until = 'finished' AND finished_at IS NULL"
     " OR unique_until = 'started' AND finished_at IS NULL AND claim_no = 0)"
@@ -40,6 +41,7 @@ JOB_CHECKS = {
     "status_must_be_a_known_one": f"status = ANY ('{STATUSES}'::text[])",
     "set_ready_xid_to_default_when_pending_else_to_null": "(status = 'pending') = (ready_xid IS NOT NULL)",
     "set_lock_expires_at_when_running": "status <> 'running' OR lock_expires_at IS NOT NULL",
+    "set_finished_at_when_a_job_ends": f"finished_at IS NOT NULL OR status = ANY ('{UNFINISHED}'::text[])",
     "only_a_worker_may_block_a_job": "status <> 'blocked' OR blocked_on IS NOT NULL",
     "priority_must_be_from_minus_5_to_5": "priority BETWEEN -5 AND 5",
     "max_attempts_must_be_at_least_1": "max_attempts > 0",
@@ -168,7 +170,7 @@ def upgrade(op: Operations, schema: str) -> None:
     op.create_table(
         "job_events",
         sa.Column("id", sa.BigInteger, sa.Identity(always=True), primary_key=True),
-        column("job_id", UUID),
+        sa.Column("job_id", UUID),
         column("occurred_at", TIMESTAMP, NOW),
         column("kind", sa.Text),
         column("detail", JSONB, "'{}'"),

@@ -29,9 +29,7 @@ class Changed(NamedTuple):
 def cancel(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> Changed:
     """Cancel a batch of the matching jobs: waiting ones at once, running ones by asking."""
     job = t.jobs.c
-    rows = lock_batch(
-        conn, t, *conditions, job.status.in_(WAITING) | ((job.status == "running") & (job.cancel_phase == 0))
-    )
+    rows = lock_batch(conn, t, *conditions, can_cancel(t))
     waiting = [row for row in rows if row.status != "running"]
     transitions.apply(conn, t, [(row, Change("cancelled", transitions.standing(row).tally)) for row in waiting])
     if running := [row.id for row in rows if row.status == "running"]:
@@ -46,10 +44,7 @@ def retry(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> C
     Taking a unique key back waits for whoever is inserting a twin, and they may want our keys and rows next. So only
     the first job may wait for its key, before any other is locked. A later one that would have to ends the batch.
     """
-    job = t.jobs.c
-    # An abandoned job keeps its lease for as long as its code runs.
-    has_stopped = (job.status == "abandoned") & func.coalesce(job.lock_expires_at <= NOW, True)
-    conditions = *conditions, job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped
+    conditions = *conditions, can_retry(t)
     if (first := _lock_first(conn, t, conditions)) is None:
         return Changed(0, None)
     retried = [first] if _retry_one(conn, t, first) else []
@@ -65,6 +60,18 @@ def retry(conn: sa.Connection, t: Tables, conditions: Sequence[Expression]) -> C
     if plain:
         conn.execute(_again(t), values(ids=id_list(row.id for row in plain)))
     return Changed(_recorded(conn, t, "retried", retried + plain), last.id)
+
+
+def can_cancel(t: Tables) -> Expression:
+    job = t.jobs.c
+    return job.status.in_(WAITING) | ((job.status == "running") & (job.cancel_phase == 0))
+
+
+def can_retry(t: Tables) -> Expression:
+    job = t.jobs.c
+    # An abandoned job keeps its lease for as long as its code runs.
+    has_stopped = (job.status == "abandoned") & func.coalesce(job.lock_expires_at <= NOW, True)
+    return job.status.in_(("scheduled", "failed", "cancelled", "crashed")) | has_stopped
 
 
 def by_id(t: Tables, job_id: UUID) -> Expression:

@@ -9,11 +9,11 @@ from sqlalchemy.dialects.postgresql import JSONB
 
 from taskq_sa import _checks
 from taskq_sa._codec.storable import Unstorable, encode_plain
-from taskq_sa._core.sql import Expression
+from taskq_sa._core.sql import Expression, const
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.options import DEFAULTS
 from taskq_sa.errors import InvalidArgument
-from taskq_sa.models import STATUSES
+from taskq_sa.models import STATUSES, TERMINAL
 
 
 class JobFilter(TypedDict, total=False):
@@ -31,6 +31,13 @@ def conditions(t: Tables, given: Mapping[str, Any]) -> list[Expression]:
     return [_condition(t, field, value) for field, value in given.items() if value is not None and value != {}]
 
 
+def has_status(t: Tables, status: str) -> Expression:
+    """With what that status implies, so that the planner sees which partial index holds it."""
+    job = t.jobs.c
+    implied = {"pending": job.ready_xid, "blocked": job.blocked_on, **dict.fromkeys(TERMINAL, job.finished_at)}
+    return sa.and_(job.status == const(status), *([implied[status].is_not(None)] if status in implied else []))
+
+
 def _condition(t: Tables, field: str, value: Any) -> Expression:
     job = t.jobs.c
     if field == "metadata":
@@ -45,5 +52,6 @@ def _condition(t: Tables, field: str, value: Any) -> Expression:
         names = tuple(name.lower() for name in names)
         for unknown in set(names).difference(STATUSES):
             raise InvalidArgument(f"unknown status {unknown!r}; use {', '.join(STATUSES)}")
+        return sa.or_(sa.false(), *(has_status(t, name) for name in names))
     column = func.coalesce(job.queue, DEFAULTS["queue"]) if field == "queue" else job[field]
     return column.in_(names)

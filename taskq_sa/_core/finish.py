@@ -1,6 +1,6 @@
 """Writing how runs ended. Each write is fenced by the claim, so that a former owner changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from uuid import UUID
 
@@ -41,14 +41,19 @@ def settle(
     max_crashes: int,
     *,
     completing: bool = False,
+    first: Callable[[list[Outcome]], None] = lambda _: None,
 ) -> dict[Outcome, Change]:
-    """Write outcomes of any kind, in the caller's transaction. Passes over locked rows, unless `completing`."""
+    """Write outcomes of any kind, in the caller's transaction. Passes over locked rows, unless `completing`.
+
+    `first` is called with those whose rows it has locked, before it changes them.
+    """
     by_claim = {(outcome.job_id, outcome.claim_no): outcome for outcome in outcomes}
     settled, changes = {}, []
     for row in conn.execute(_lock_owned(t, completing), _fence(worker_id, outcomes)):
         if outcome := by_claim.get((row.id, row.claim_no)):
             change = settled[outcome] = decide(outcome, transitions.standing(row), max_crashes)
             changes.append((row, change))
+    first(list(settled))
     transitions.apply(conn, t, changes)
     return settled
 

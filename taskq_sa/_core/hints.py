@@ -19,6 +19,6 @@ def notify(conn: sa.Connection, t: Tables, queues: Iterable[str]) -> None:
     conn.execute(_NOTIFY, values(channel=t.schema, queues=list(queues))).all()
 
 
-def listen(conn: sa.Connection, t: Tables) -> None:
-    quoted = '"' + t.schema.replace('"', '""') + '"'
+def listen(conn: sa.Connection, channel: str) -> None:
+    quoted = '"' + channel.replace('"', '""') + '"'
     conn.exec_driver_sql(f"LISTEN {quoted}", execution_options={"no_parameters": True})

@@ -21,6 +21,11 @@ _JSON = ("payload", "result", "metadata", "progress")
 _DEFAULTED = ("queue", "priority", "max_attempts")  # Null until a worker has filled in the actor's options.
 
 
+@dataclasses.dataclass(frozen=True)
+class Verbatim:
+    json: str
+
+
 def get(conn: sa.Connection, t: Tables, job_id: UUID) -> Job:
     return _job(_one(conn, _get(t), job_id))
 
@@ -29,6 +34,21 @@ def result(conn: sa.Connection, t: Tables, job_id: UUID) -> tuple[str, str]:
     """The job's status, and its result as JSON."""
     status, text = _one(conn, _result(t), job_id)
     return status, text or "null"
+
+
+def state(conn: sa.Connection, t: Tables, job_id: UUID) -> tuple[str, int, Any]:
+    status, attempt, progress = _one(conn, _state(t), job_id)
+    return status, attempt, json.loads(progress or "null")
+
+
+def exactly(conn: sa.Connection, t: Tables, ids: list[str]) -> list[dict[str, Any]]:
+    """These jobs' fields, in this order, with their JSON unparsed."""
+    found = {}
+    for table in (t.archive, t.jobs):
+        for row in conn.execute(_columns(table).where(table.c.id.in_(map(UUID, ids)))):
+            texts = {name: Verbatim(getattr(row, name) or "null") for name in _JSON}
+            found[str(row.id)] = vars(_job(row)) | texts
+    return [found[job_id] for job_id in ids if job_id in found]
 
 
 def jobs(
@@ -99,6 +119,13 @@ def _get(t: Tables) -> sa.Executable:
 @cache
 def _result(t: Tables) -> sa.Executable:
     return _live_or_archived(t, lambda table: sa.select(table.c.status, table.c.result.cast(sa.Text)))
+
+
+@cache
+def _state(t: Tables) -> sa.Executable:
+    return _live_or_archived(
+        t, lambda table: sa.select(table.c.status, table.c.attempt, table.c.progress.cast(sa.Text))
+    )
 
 
 def _live_or_archived(t: Tables, select: Callable[[sa.Table], Select]) -> sa.Executable:

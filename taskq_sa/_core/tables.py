@@ -99,7 +99,7 @@ class Tables:
             "job_events",
             metadata,
             _required("id", sa.BigInteger, primary_key=True),
-            _required("job_id", UUID),
+            sa.Column("job_id", UUID),  # None for what an operator did to a queue, a schedule or a worker.
             _required("occurred_at", TIMESTAMP),
             _required("kind", sa.Text),
             _required("detail", JSONB),

@@ -5,7 +5,21 @@ from typing import Any
 import click
 
 from taskq_sa._log import printable
-from taskq_sa.cli import actor_config, alerts, cron, demo, deploy, drain, enqueue, migrate, monitoring, queues, worker
+from taskq_sa.cli import (
+    actor_config,
+    alerts,
+    cron,
+    demo,
+    deploy,
+    drain,
+    enqueue,
+    job,
+    migrate,
+    monitoring,
+    queues,
+    ui,
+    worker,
+)
 from taskq_sa.errors import TaskQError
 
 
@@ -37,6 +51,9 @@ for _command in (
     queues.queues,
     actor_config.actor_config,
     cron.cron,
+    job.job,
+    job.workers,
+    ui.ui,
     alerts.alerts,
     monitoring.doctor,
     monitoring.exporter,

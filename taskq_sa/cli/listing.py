@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import re
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -29,7 +31,17 @@ def show(records: Sequence[Any], columns: Columns | Iterable[str], *, as_json: b
 
 
 def show_json(value: object) -> None:
-    click.echo(json.dumps(value, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v), indent=2))
+    """What has a `json` attribute is put in as it is, so that its numbers keep every digit."""
+    token, kept = secrets.token_hex(), list[str]()
+
+    def plain(other: object) -> str:
+        if not hasattr(other, "json"):
+            return other.isoformat() if isinstance(other, datetime) else str(other)
+        kept.append(re.sub(r"[^\x00-\x7e]", lambda found: json.dumps(found[0])[1:-1], other.json))
+        return token
+
+    first, *rest = json.dumps(value, default=plain, indent=2).split(f'"{token}"')
+    click.echo(first + "".join(map(str.__add__, kept, rest)))
 
 
 def note(text: str, *, err: bool = False) -> None:

@@ -6,13 +6,15 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
 from taskq_sa._log import set_up
-from taskq_sa.cli import options
+from taskq_sa.cli import options, ui
 
 worker_options = options.together(
     click.option(
@@ -65,8 +67,9 @@ def worker(**given: Any) -> None:
     show_default=True,
     help="Where the database is kept between runs.",
 )
-def dev(data_dir: Path, **given: Any) -> None:
-    """Run a local, persistent database and a worker for MODULES."""
+@ui.bind
+def dev(data_dir: Path, bind: str | None, **given: Any) -> None:
+    """Run a local, persistent database, a worker for MODULES and, with the `ui` extra, the admin pages."""
     from taskq_sa._embedded import EmbeddedPostgres
     from taskq_sa.client import Client
 
@@ -79,7 +82,9 @@ def dev(data_dir: Path, **given: Any) -> None:
         click.echo(
             f"The database is ready. For your application:\n\n  export TASKQ_DATABASE_URL={shlex.quote(server.url)}\n"
         )
-        run(url=server.url, **given)
+        has_ui = all(map(find_spec, ("flask", "waitress", "a2wsgi")))
+        with ui.beside_a_worker(server.url, given["schema"], bind) if bind or has_ui else nullcontext():
+            run(url=server.url, **given)
 
 
 def run(

@@ -17,7 +17,7 @@ from taskq_sa.client.handles import AsyncJobHandle
 from taskq_sa.client.limits import ActorLimits
 from taskq_sa.client.operations import JobId, Operations, listed
 from taskq_sa.client.transactions import AsyncTx, unwrap
-from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo, ScheduleInfo
+from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo, ScheduleInfo, WorkerInfo
 from taskq_sa.schedules import Schedule, ScheduleChanges
 from taskq_sa.settings import ClientSettings, client_settings
 
@@ -86,6 +86,9 @@ class AsyncClient:
         return await greenlet_spawn(
             self._operations.control.change_all, control.retry, where, unwrap(tx, asynchronous=True)
         )
+
+    async def workers(self) -> list[WorkerInfo]:
+        return await greenlet_spawn(self._operations.workers)
 
     async def queues(self) -> list[QueueInfo]:
         return await greenlet_spawn(self._operations.limits.queues)

@@ -15,7 +15,7 @@ from taskq_sa.client.handles import JobHandle
 from taskq_sa.client.limits import ActorLimits
 from taskq_sa.client.operations import JobId, Operations, listed
 from taskq_sa.client.transactions import Tx, unwrap
-from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo, ScheduleInfo
+from taskq_sa.models import ActorConfig, Attempt, Job, QueueInfo, ScheduleInfo, WorkerInfo
 from taskq_sa.schedules import Schedule, ScheduleChanges
 from taskq_sa.settings import ClientSettings, client_settings
 
@@ -86,6 +86,10 @@ class Client:
     def retry_where(self, *, tx: Tx | None = None, **where: Unpack[JobFilter]) -> int:
         """Retry all jobs that match. Returns how many that changed."""
         return self._operations.control.change_all(control.retry, where, unwrap(tx, asynchronous=False))
+
+    def workers(self) -> list[WorkerInfo]:
+        """The live workers, and those that went silent lately."""
+        return self._operations.workers()
 
     def queues(self) -> list[QueueInfo]:
         """Each queue's settings, unfinished jobs and live workers."""

@@ -38,17 +38,46 @@ class Control:
 
         return self.atomically(tx, change, _HINTS[action])
 
-    def change_all(self, action: Action, given: Mapping[str, Any], tx: sa.Connection | Session | None) -> int:
+    def why_not(self, verb: str, job_id: UUID) -> str:
+        """After a cancel or a retry that changed nothing."""
+        t = self._tables
+        job = self._db.run(lambda conn: reads.get(conn, t, job_id))
+        if not self._count(control.by_id(t, job_id)):
+            return "it is archived"
+        if verb == "retry" and self._count(control.by_id(t, job_id), control.can_retry(t)):
+            return "another job holds its unique key"
+        if job.status == ("running" if verb == "cancel" else "abandoned"):
+            return "it was already asked to stop" if verb == "cancel" else "its code is still running"
+        return f"its status is {job.status}"
+
+    def count_changeable(self, action: Action, given: Mapping[str, Any]) -> int:
+        can_change = control.can_cancel if action is control.cancel else control.can_retry
+        return self._count(*self._some(given), can_change(self._tables))
+
+    def _count(self, *conditions: Expression) -> int:
+        return self._db.run(lambda conn: reads.count(conn, self._tables, conditions))
+
+    def _some(self, given: Mapping[str, Any]) -> list[Expression]:
+        if conditions := filters.conditions(self._tables, given):
+            return conditions
+        raise InvalidArgument("give at least one filter, such as a status or an actor")
+
+    def change_all(
+        self,
+        action: Action,
+        given: Mapping[str, Any],
+        tx: sa.Connection | Session | None,
+        after_batch: Callable[[int], None] = lambda _: None,
+    ) -> int:
         """In batches, each a transaction of its own unless `tx` is given. Jobs made meanwhile are left alone."""
-        t, conditions = self._tables, filters.conditions(self._tables, given)
-        if not conditions:
-            raise InvalidArgument("give at least one filter, such as status= or actor=")
+        t, conditions = self._tables, self._some(given)
         (newest,) = self.atomically(tx, lambda conn: [control.up_to_newest(conn, t)], None)
         total, rest = 0, [newest]
         while True:
             changed = self.atomically(tx, lambda conn: action(conn, t, [*conditions, *rest]), _HINTS[action])  # noqa: B023
             if changed.last_id is None:
                 return total
+            after_batch(changed.jobs)
             total, rest = total + changed.jobs, [newest, control.after(t, changed.last_id)]
 
     def ask_to_drain(self, ids: Iterable[object], queues: Iterable[str], labels: Iterable[str]) -> list[UUID]:
@@ -70,7 +99,7 @@ class Control:
             self._hints.send(wanted if result else [])
             return result
         conn = connection_of(tx, self._db)
-        with session.transaction(conn) if session.is_autocommit(conn) else nullcontext():
+        with self._db.guarded(conn), session.transaction(conn) if session.is_autocommit(conn) else nullcontext():
             result = self._db.run_on(conn, operation)
         self._hints.send_at_commit(conn, wanted if result else [])
         return result

@@ -1,5 +1,7 @@
 """What `enqueue` returns."""
 
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing
 from typing import Generic, cast
 from uuid import UUID
 
@@ -39,6 +41,10 @@ class JobHandle(_Handle, Generic[R]):
         """Wait for the job, through its retries. Raises `JobFailed`, or `TimeoutError` while it goes on."""
         return cast(R, self._operations.result(self.id, self._actor, timeout))
 
+    def watch(self, timeout: Duration | None = None) -> Iterator[Job]:
+        """The job now, and whenever its status, attempt or progress has changed, until it ends."""
+        return self._operations.watchers.watch(self.id, timeout)
+
 
 class AsyncJobHandle(_Handle, Generic[R]):
     """`JobHandle`, awaited."""
@@ -50,3 +56,8 @@ class AsyncJobHandle(_Handle, Generic[R]):
 
     async def result(self, timeout: Duration | None = None) -> R:
         return cast(R, await greenlet_spawn(self._operations.result, self.id, self._actor, timeout))
+
+    async def watch(self, timeout: Duration | None = None) -> AsyncIterator[Job]:
+        with closing(self._operations.watchers.watch(self.id, timeout)) as changes:
+            while job := await greenlet_spawn(next, changes, None):
+                yield job

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from taskq_sa import _checks
 from taskq_sa._codec.storable import Unstorable
-from taskq_sa._core import filters, reads
+from taskq_sa._core import filters, reads, workers
 from taskq_sa._log import log_sparingly
 from taskq_sa._telemetry import traces
 from taskq_sa.actors import AnyActor, Call, job_options
@@ -24,9 +24,10 @@ from taskq_sa.client.hints import Hints
 from taskq_sa.client.limits import Limits
 from taskq_sa.client.schedules import Schedules
 from taskq_sa.client.transactions import connection_of
+from taskq_sa.client.watching import Watchers
 from taskq_sa.context import running
 from taskq_sa.errors import InvalidArgument, JobFailed, ResultValidationError
-from taskq_sa.models import TERMINAL, Attempt, Job
+from taskq_sa.models import TERMINAL, Attempt, Job, WorkerInfo
 
 JobId = UUID | str
 Enqueued = tuple[str, bool, AnyActor | None]  # The job's id, whether it is new, and the actor that types its result.
@@ -39,6 +40,7 @@ class Operations:
         self.control = Control(db, self.hints)
         self.limits = Limits(db, self.hints)
         self.schedules = Schedules(db, self.control)
+        self.watchers = Watchers(db)
 
     def migrate(self) -> list[str]:
         from taskq_sa.client import migrator  # Alembic is slow to import, and only this needs it.
@@ -93,6 +95,9 @@ class Operations:
     def count(self, given: Mapping[str, Any]) -> int:
         conditions = filters.conditions(self._tables, given)
         return self.db.run(lambda conn: reads.count(conn, self._tables, conditions))
+
+    def workers(self) -> list[WorkerInfo]:
+        return self.db.run(lambda conn: workers.listed(conn, self._tables))
 
     def result(self, job_id: UUID, actor: AnyActor | None, timeout: _checks.Duration | None) -> Any:
         patience = float("inf") if timeout is None else _checks.seconds("timeout", timeout)

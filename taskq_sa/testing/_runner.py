@@ -9,7 +9,8 @@ from uuid import uuid4
 
 import sqlalchemy as sa
 
-from taskq_sa._core import finish, in_place, intake, session
+from taskq_sa._codec.progress import encode
+from taskq_sa._core import finish, in_place, intake, progress, session
 from taskq_sa._core.claim import Claimant, Claimed
 from taskq_sa._policy.outcomes import Outcome
 from taskq_sa.actors import AnyActor
@@ -85,6 +86,9 @@ def run(host: Host, job: in_place.Next, actor: AnyActor, middleware: tuple[Hook,
     attempt = _Run(claimed, actor, host)
     attempt.middleware = middleware
     outcome = wait(attempt.acall()) if actor._is_async else contextvars.copy_context().run(attempt.call)
+    if attempt._progress:
+        report = {(claimed.id, claimed.claim_no): encode(*attempt._progress)}
+        db.run(lambda conn: progress.write(conn, t, host.who.worker_id, report))
     settled = db.run(lambda conn: finish.settle(conn, t, host.who.worker_id, [outcome], 1), atomic=True)
     error = attempt._fatal or attempt.error
     if not isinstance(error, Exception | Snooze | None):  # Such as Ctrl-C, or pytest.fail().

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import ctypes
 import importlib
+import json
 import multiprocessing
 import os
 import queue
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from taskq_sa import hooks
-from taskq_sa._codec import failures
+from taskq_sa._codec import failures, progress
 from taskq_sa._core.claim import Claimed
 from taskq_sa._db.portable import Portable
 from taskq_sa._log import set_up
@@ -87,7 +88,7 @@ class _ChildHost(WorkerHost):
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending, self._asking = threading.Lock(), threading.Lock()
         self._run: Run | None = None
-        self._beat_sent_at = 0.0
+        self._beat_sent_at, self._progress_is_due = 0.0, False
         self._rebuilds = setup.hooks
         self._hooks: list[Hook] | None = None
         self.afterwards = ExitStack()
@@ -124,6 +125,7 @@ class _ChildHost(WorkerHost):
         self._send("began", None)
         outcome = contextvars.copy_context().run(run.call)
         self._run = None
+        self._send_progress(run)
         self._send("ended", (outcome, run._was_told))
 
     def _enter_lifespans(self) -> list[Hook]:
@@ -139,6 +141,21 @@ class _ChildHost(WorkerHost):
         if (now := time.monotonic()) - self._beat_sent_at > _BEAT_GAP:
             self._beat_sent_at = now
             self._send("beat", None)
+
+    def progressed(self, job: JobContext) -> None:
+        if not self._progress_is_due:
+            self._progress_is_due = True
+            timer = threading.Timer(_BEAT_GAP, self._send_progress, [job])
+            timer.daemon = True
+            with suppress(RuntimeError):  # No thread to be had. The last report still goes with the outcome.
+                timer.start()
+
+    def _send_progress(self, job: JobContext) -> None:
+        self._progress_is_due = False
+        if job._progress:
+            report = json.loads(progress.encode(*job._progress))
+            with suppress(OSError):
+                self._send("progress", (job._claimed.id, report["fraction"], report["message"]))
 
     def load_steps(self, job: JobContext, awaited: bool) -> dict[str, str]:
         return dict(self._ask(job, "load_steps"))

@@ -83,6 +83,8 @@ class Child:
             return outcome
         if word == "began":
             self._has_begun, run.began_at = True, time.monotonic()
+        elif word == "progress" and content[0] == run.claimed.id:  # Or it is a late word of the job before.
+            run.progress(*content[1:])
         elif word == "ask":
             method, args = content
             answer = fault = None

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LOCKED_REST = 0.25
+_CHEAPEST_CALL = 0.01  # Its transactions take time too.
 _CONTENDED_AFTER = 2.0  # Another worker's tick holds a row for far less.
 
 
@@ -59,6 +60,8 @@ class Scheduler:
         self._tick_ends_at: float | None = None
         self._seconds_taken: dict[str, float] = {}
         self._deferred: Counter[str] = Counter()
+        self._places: dict[str, float] = {}  # Each call moves a schedule back in line, by the time that it takes.
+        self._front = 0.0
         self._locked: dict[str, tuple[float, float]] = {}  # When each was first and last found locked.
         self.is_busy = True
         self.deferrals: Counter[str | None] = Counter()
@@ -122,7 +125,10 @@ class Scheduler:
             self._tick_ends_at, self._turn = now + self._settings.cron_tick_budget, None
         elif is_taken:
             return True
-        name = min(due, key=lambda name: (-self._deferred[name], self._seconds_taken.get(name, 0.0)))
+        places = {name: max(self._places.get(name, 0.0), self._front) for name in due}
+        name = min(due, key=lambda name: (-self._deferred[name], places[name], self._seconds_taken.get(name, 0.0)))
+        self._front = min(places.values())
+        self._places[name] = self._front + max(self._seconds_taken.get(name, 0.0), _CHEAPEST_CALL)
         del self._deferred[name]
         if held := self._commit(link, Firing.hold, name):
             call = self._calls[name] = FactoryCall(

@@ -76,7 +76,8 @@ class Heartbeat(Repeater):
         if self.link.run(workers.is_asked_to_drain, runtime.tables, self._me):
             runtime.soon(runtime.stop, "an operator asked for a drain")
         self.is_failing, self.answered_at = False, time.monotonic()
-        return max(0.0, min(self._renew_at - time.monotonic(), _POLL))
+        flush_in = runtime.progress.flush(self.link)  # Last, so that it can delay no renewal that is due.
+        return max(0.0, min(self._renew_at - time.monotonic(), flush_in, _POLL))
 
     def failed(self) -> None:
         self._renew_at, self.is_failing = 0.0, True

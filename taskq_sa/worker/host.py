@@ -40,6 +40,7 @@ class WorkerHost:
         self._source, self._settings, self._worker_id = source, settings, worker_id
         self._tables = tables(settings.schema)
         self._lock = threading.Lock()
+        self.on_progress: Callable[[], None] = lambda: None
         self._client: Client | None = None
         self._aclient: AsyncClient | None = None
 
@@ -58,6 +59,9 @@ class WorkerHost:
     def beat(self, job: JobContext) -> None:
         """The worker reads the time from the job itself."""
 
+    def progressed(self, job: JobContext) -> None:
+        self.on_progress()
+
     def load_steps(self, job: JobContext, awaited: bool) -> dict[str, str]:
         return self._patiently(job, awaited, lambda conn: steps.load(conn, self._tables, job._claimed.id))
 
@@ -74,10 +78,11 @@ class WorkerHost:
             conn = None if unwrapped is None else connection_of(unwrapped, db)
             if conn is None or session.is_autocommit(conn):
                 raise InvalidArgument("complete() needs a transaction as tx; without one, just return from the actor")
-            if (level := finish.isolation_level(conn)) not in ("read committed", "read uncommitted"):
-                # Each renewal of the lease would make it fail to serialize, so it would work only by luck.
-                raise InvalidArgument(f"complete() needs a READ COMMITTED transaction, and this one is {level.upper()}")
-            return finish.complete(conn, self._tables, self._worker_id, outcome, self._settings.lock_lease)
+            with db.guarded(conn):
+                if (level := finish.isolation_level(conn)) in ("read committed", "read uncommitted"):
+                    return finish.complete(conn, self._tables, self._worker_id, outcome, self._settings.lock_lease)
+            # Each renewal of the lease would make it fail to serialize, so it would work only by luck.
+            raise InvalidArgument(f"complete() needs a READ COMMITTED transaction, and this one is {level.upper()}")
 
         return write
 

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
-from sqlalchemy.util import await_only
 
 from taskq_sa._core import hints
-from taskq_sa._db import faults
+from taskq_sa._db import faults, notifications
 from taskq_sa._db.link import Link, LoopLink
 from taskq_sa._log import log, log_sparingly
 from taskq_sa.worker.chores import CRON
@@ -53,11 +52,7 @@ class Listener:
     def _subscribe(self, conn: sa.Connection, link: Link) -> bool:
         if link.pooled:  # LISTEN would succeed there, and deliver nothing.
             return False
-        driver, t = link.driver_connection, self._runtime.tables
-        if hasattr(driver, "add_listener"):
-            await_only(driver.add_listener(t.schema, lambda *notification: self._heard(notification[-1])))
-        else:
-            hints.listen(conn, t)
+        notifications.subscribe(conn, self._runtime.tables.schema, self._heard)
         return True
 
     async def _listen(self) -> None:
@@ -88,7 +83,7 @@ class Listener:
 
         def read() -> None:
             try:
-                for payload in _read_notifications(driver):
+                for payload in notifications.read(driver):
                     self._heard(payload)
             except Exception:
                 loop.remove_reader(descriptor)
@@ -106,14 +101,3 @@ class Listener:
             self._runtime.maintenance.hurry(CRON)
         elif payload == self._probe:
             self._probe_heard.set()
-
-
-def _read_notifications(driver: Any) -> list[str]:
-    """Through libpq, which serves psycopg's sync and async connections alike and never blocks."""
-    if not hasattr(driver, "pgconn"):  # psycopg2
-        driver.poll()
-        payloads = [notification.payload for notification in driver.notifies]
-        driver.notifies.clear()
-        return payloads
-    driver.pgconn.consume_input()
-    return [notification.extra.decode(errors="replace") for notification in iter(driver.pgconn.notifies, None)]

@@ -37,7 +37,7 @@ class Maintenance(Repeater):
         self._election_interval = min(self._interval, 1.0)
         timeout, size = settings.sweep_statement_timeout, settings.sweep_batch_size
         # A chore that meets somebody's lock gives way soon, since the others wait for this connection.
-        link = Link(runtime.engine, timeout, idle_timeout=settings.lock_lease / 3, lock_timeout=timeout / 10)
+        link = Link(runtime.engine, timeout, idle_timeout=settings.idle_timeout, lock_timeout=timeout / 10)
         super().__init__(link, retry_after=self._election_interval)
         self._runtime = runtime
         self._was_elected = False

@@ -36,6 +36,7 @@ class Run(JobContext):
     start_at = 0.0  # When its rate limit's token is there.
     began_at = math.inf
     seconds = -1.0  # How long its code ran.
+    stored_progress: object = None
     ended: Outcome | None = None
     parting: Outcome | None = None  # What the job is to become if this worker dies, in place of a crash.
     reasons: tuple[Reason, ...] = ()

@@ -44,6 +44,7 @@ from taskq_sa.worker.listener import Listener
 from taskq_sa.worker.maintenance import Maintenance
 from taskq_sa.worker.meters import Meters
 from taskq_sa.worker.monitor import Monitor
+from taskq_sa.worker.progress import Progress
 from taskq_sa.worker.runner import Runner
 from taskq_sa.worker.shutdown import EXIT_STUCK, Shutdown
 from taskq_sa.worker.stalls import Stalls
@@ -105,12 +106,14 @@ class Runtime:
         self._ticked_at = 0.0
 
         def link(engine: sa.Engine) -> LoopLink:
-            return LoopLink(Link(engine, settings.call_timeout, idle_timeout=settings.lock_lease / 3))
+            return LoopLink(Link(engine, settings.call_timeout, idle_timeout=settings.idle_timeout))
 
         sendable = portable(plan.source), replace(settings, listen_url=None)  # That may be an engine too.
         self.children = Children(Setup(*sendable, me, None, [hook._rebuild for hook in plan.hooks if hook._rebuild]))
         self.link = link(plan.engine)
         self.host = WorkerHost(plan.source, settings, me, self.tracer_provider)
+        self.progress = Progress(self)
+        self.host.on_progress = self.progress.reported
         self.ledger = Ledger(settings.lock_lease)
         self.claimer = Claimer(self)
         self.runner = Runner(self, self.children)
@@ -281,6 +284,7 @@ class Runtime:
         await asyncio.gather(*tasks, self.maintenance.stop(patience), return_exceptions=True)
         self.runner.close()
         self.store.close()
+        self.progress.close()
         if self.children.all:
             await asyncio.to_thread(self.children.close)
         if not self.runner.active:

@@ -12,16 +12,16 @@ from sqlalchemy.util import await_only
 
 from taskq_sa._core import buckets
 from taskq_sa._core.tables import Tables, tables
+from taskq_sa._db import redis
 from taskq_sa._log import log_sparingly
 from taskq_sa._policy.buckets import Bucket
 from taskq_sa._telemetry import catalogue as m
 from taskq_sa._telemetry.metrics import Metrics
-from taskq_sa.errors import ConfigurationError
 from taskq_sa.settings import Settings
 
 T = TypeVar("T")
 
-_TIMEOUT, _REST_AFTER_FAILURE = 0.25, 1.0
+_REST_AFTER_FAILURE = 1.0
 # A key lives until its bucket is full again and no longer held.
 _KEEP = """
 local keep = math.ceil(1000 * ARGV[1]) + 1000
@@ -68,17 +68,7 @@ class RedisStore(PostgresStore):
 
     def __init__(self, t: Tables, metrics: Metrics, url: str) -> None:
         super().__init__(t, metrics)
-        try:
-            import redis
-            from redis.backoff import NoBackoff
-            from redis.retry import Retry
-        except ImportError:
-            raise ConfigurationError("TASKQ_REDIS_URL needs the `redis` extra of taskq-sa") from None
-        limits = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry": Retry(NoBackoff(), 1)}
-        try:
-            self._redis: Any = redis.Redis.from_url(url.strip(), **limits)
-        except ValueError:
-            raise ConfigurationError("TASKQ_REDIS_URL must be a redis://, rediss:// or unix:// URL") from None
+        self._redis = redis.connect(url)
         self._thread = ThreadPoolExecutor(1, "taskq-redis")
         self._prefix = ""
         self._rests_until = 0.0

@@ -89,6 +89,8 @@ class Writer:
             batch = [finished for finished in batch if finished[1] not in locked]
         runtime.ledger.runs.difference_update([run for run, outcome in batch if outcome.kind != "abandoned"])
         runtime.meters.written(batch, settled)
+        if settled:
+            runtime.progress.ended(run for run, _ in batch)
         if settled or logger.isEnabledFor(logging.DEBUG):
             _log_outcomes(batch, settled)
         rules = runtime.config.viewer.rules
@@ -125,19 +127,27 @@ class Writer:
         return settled, locked
 
     def _write(self, link: Link, batch: list[Finished]) -> tuple[dict[Outcome, Change], set[Outcome]]:
-        t, me, max_crashes = self._runtime.tables, self._runtime.claimant.worker_id, self._runtime.settings.max_crashes
+        t, me = self._runtime.tables, self._runtime.claimant.worker_id
         plain: list[Outcome] = []
         others: list[Outcome] = []
         for run, outcome in batch:
-            (plain if outcome.kind == "succeeded" and outcome.claim_no == 1 and not run._stop else others).append(
-                outcome
-            )
+            is_plain = outcome.kind == "succeeded" and outcome.claim_no == 1 and not (run._stop or run._progress)
+            (plain if is_plain else others).append(outcome)
         if others:
             self._hold_buckets(link, batch)
         unsure = plain if plain and link.run(finish.succeed, t, me, plain) < len(plain) else []
-        settled = link.transact(finish.settle, t, me, others, max_crashes) if others else {}
+        settled = link.transact(self._settle, batch, others) if others else {}
         unsure += [outcome for outcome in others if outcome not in settled]
         return settled, set(link.run(finish.still_owned, t, me, unsure) if unsure else ())
+
+    def _settle(self, conn: sa.Connection, batch: list[Finished], outcomes: list[Outcome]) -> dict[Outcome, Change]:
+        runtime, reporting = self._runtime, {outcome: run for run, outcome in batch if run._progress}
+
+        def first(locked: list[Outcome]) -> None:
+            runtime.progress.write_last(conn, (reporting[each] for each in locked if each in reporting))
+
+        given = runtime.tables, runtime.claimant.worker_id, outcomes, runtime.settings.max_crashes
+        return finish.settle(conn, *given, first=first)
 
     def _hold_buckets(self, link: Link, batch: list[Finished]) -> None:
         rules, holds = self._runtime.config.viewer.rules, dict[str, float]()

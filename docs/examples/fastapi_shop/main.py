@@ -10,6 +10,7 @@ from fastapi_shop import jobs
 from fastapi_shop.db import engine, sessions
 from fastapi_shop.models import Order
 from taskq_sa import AsyncClient, Worker
+from taskq_sa.web import AdminUI
 
 
 @asynccontextmanager
@@ -28,6 +29,9 @@ async def get_session() -> AsyncIterator[AsyncSession]:
 
 
 app = FastAPI(lifespan=lifespan)
+if password := os.environ.get("ADMIN_PASSWORD"):
+    app.mount("/admin/jobs", AdminUI(engine, password=password).asgi)
+
 Session = Annotated[AsyncSession, Depends(get_session)]
 
 

@@ -5,6 +5,7 @@ from flask import Flask, abort, request
 from flask_shop.extensions import db, taskq
 from flask_shop.jobs import send_receipt
 from flask_shop.models import Base, Order
+from taskq_sa.web import AdminUI
 
 
 def create_app() -> Flask:
@@ -12,6 +13,9 @@ def create_app() -> Flask:
     app.config["SQLALCHEMY_DATABASE_URI"] = os.environ["DATABASE_URL"]
     db.init_app(app)
     taskq.init_app(app)
+    if password := os.environ.get("ADMIN_PASSWORD"):
+        with app.app_context():
+            AdminUI(db.engine, password=password).mount(app, "/admin/jobs")
 
     @app.post("/orders")
     def place_order() -> dict[str, object]:

@@ -1,0 +1,29 @@
+"""Receiving NOTIFY on each driver."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.util import await_only
+
+from taskq_sa._core import hints
+
+
+def subscribe(conn: sa.Connection, channel: str, heard: Callable[[str], None]) -> None:
+    """asyncpg then calls `heard` by itself. On psycopg, call `read` whenever the socket is readable."""
+    driver: Any = conn.connection.driver_connection
+    if hasattr(driver, "add_listener"):
+        await_only(driver.add_listener(channel, lambda *notification: heard(notification[-1])))
+    else:
+        hints.listen(conn, channel)
+
+
+def read(driver: Any) -> list[str]:
+    """Through libpq, which serves psycopg's sync and async connections alike and never blocks."""
+    if not hasattr(driver, "pgconn"):  # psycopg2
+        driver.poll()
+        payloads = [notification.payload for notification in driver.notifies]
+        driver.notifies.clear()
+        return payloads
+    driver.pgconn.consume_input()
+    return [notification.extra.decode(errors="replace") for notification in iter(driver.pgconn.notifies, None)]

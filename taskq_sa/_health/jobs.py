@@ -1,0 +1,105 @@
+"""Listing jobs, and all that there is to say about one, for the command line and the admin pages."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from taskq_sa import _checks
+from taskq_sa._core import browse, config, cron, events, filters, reads, session, workers
+from taskq_sa._core.sql import Row
+from taskq_sa._core.tables import Tables
+from taskq_sa._policy.rules import ACTOR_CAP, LOCK, QUEUE_CAP, is_rate, name_in
+from taskq_sa._words import span
+from taskq_sa.client.database import Database
+from taskq_sa.models import WAITING, Attempt, Job
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Story:
+    job: Job
+    now: datetime
+    is_archived: bool
+    documents: dict[str, str | None]
+    attempts: list[Attempt]
+    steps: Sequence[Row]
+    events: Sequence[Row]
+    why_waiting: str | None
+    held_by: list[str]  # The jobs that hold the lock that it waits for.
+
+
+def by_index(db: Database, read: Callable[[sa.Connection], T]) -> T:
+    """In one short transaction, under the settings that keep a read on its index."""
+
+    def run(conn: sa.Connection) -> T:
+        session.configure(conn, session.PLANNER | {"plan_cache_mode": "force_custom_plan"}, local=True)
+        return read(conn)
+
+    return db.run(run, atomic=True)
+
+
+def search(
+    db: Database, where: Mapping[str, Any], cursor: str | None, limit: int, budget: float = math.inf
+) -> browse.Page:
+    """It looks on until it has `limit` jobs, or has spent the budget in seconds."""
+    t, given, status = db.tables, dict(where), None
+    filters.conditions(t, given)
+    if len(statuses := _checks.names("status", given.get("status") or [])) == 1:
+        status, given["status"] = statuses[0].lower(), None
+    conditions, ids, give_up = filters.conditions(t, given), list[str](), time.monotonic() + budget
+    while True:
+        page = by_index(db, lambda conn: browse.page(conn, t, status, conditions, cursor, limit - len(ids)))  # noqa: B023
+        ids, cursor = ids + page.ids, page.cursor
+        if cursor is None or len(ids) == limit or time.monotonic() >= give_up:
+            return browse.Page(ids, cursor)
+
+
+def story(db: Database, job_id: object) -> Story:
+    t, checked = db.tables, _checks.uuid("a job's id", job_id)
+
+    def read(conn: sa.Connection) -> Story:
+        job, now = reads.get(conn, t, checked), cron.clock(conn)
+        gate = job.blocked_on if job.status == "blocked" and job.blocked_on else ""
+        return Story(
+            job,
+            now,
+            *browse.documents(conn, t, checked),
+            reads.attempts(conn, t, checked),
+            browse.steps(conn, t, checked),
+            events.of(conn, t, checked),
+            _why_waiting(conn, t, job, now) if job.status in WAITING else None,
+            browse.lock_holders(conn, t, name_in(gate)) if gate.startswith(LOCK) else [],
+        )
+
+    return by_index(db, read)
+
+
+def _why_waiting(conn: sa.Connection, t: Tables, job: Job, now: datetime) -> str:
+    rules, live = config.rules(conn, t), [worker for worker in workers.listed(conn, t) if worker.is_alive]
+    due_in, gate = (job.scheduled_at - now).total_seconds(), job.blocked_on or ""
+    if due_in > 0:
+        what = "Its next attempt is" if job.failures else "It was snoozed, and is" if job.deferrals else "It is"
+        return f"{what} due in {span(due_in)}."
+    if job.queue in rules.paused_queues:
+        return f"Its queue, {job.queue}, is paused."
+    if job.actor in rules.paused_actors:
+        return f"Its actor, {job.actor}, is paused."
+    if not any(job.actor in worker.actors for worker in live):
+        return f"No live worker has the actor {job.actor}." if live else "No worker is running."
+    if not any(job.actor in worker.actors and job.queue in worker.queues for worker in live):
+        return f"No live worker that has its actor serves the queue {job.queue}."
+    if job.status == "scheduled":
+        return f"It has been due for {span(-due_in)}, and waits for the leader to promote it."
+    if job.status == "pending":
+        return f"It has been due for {span(-due_in)}, and waits for a free slot."
+    if is_rate(gate):
+        return f"It waits for its rate limit, {rules.rate(job.actor) or 'which was just lifted'}."
+    if gate.startswith((ACTOR_CAP, QUEUE_CAP)):
+        return f"It waits for its {gate.partition(':')[0]}'s cap of {rules.cap(gate) or 'none'} at once."
+    return f"It waits for the lock {name_in(gate)}."

@@ -1,0 +1,242 @@
+from __future__ import annotations
+
+import getpass
+import json
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from taskq_sa._words import counted, relative
+from taskq_sa.cli import listing, options
+from taskq_sa.cli.enqueue import json_object
+from taskq_sa.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from taskq_sa._health.jobs import Story
+    from taskq_sa.client import Client
+    from taskq_sa.models import Job
+
+_filters = options.together(
+    click.option("--status", multiple=True, metavar="A,B", help="Such as failed,crashed."),
+    click.option("--actor", multiple=True, metavar="A,B"),
+    click.option("--queue", multiple=True, metavar="A,B"),
+    click.option("--error-class", multiple=True, metavar="A,B"),
+    click.option("--metadata", metavar="JSON", help="An object that the job's metadata must contain."),
+)
+_bulk = options.together(
+    _filters,
+    click.option("--yes", "-y", is_flag=True, help="Do not ask first."),
+    click.option("--dry-run", is_flag=True, help="Only count them."),
+    options.with_client,
+)
+_ids = click.argument("ids", nargs=-1, required=True)
+
+
+@click.group()
+def job() -> None:
+    """List, inspect, retry and cancel jobs."""
+
+
+@job.command("list")
+@_filters
+@click.option("--limit", "-n", type=click.IntRange(1, 10_000), default=50, show_default=True)
+@options.as_json
+@options.with_client
+def list_jobs(client: Client, limit: int, as_json: bool, **given: Any) -> None:
+    """The newest jobs. Given one status: those that ended last, or that are next in line."""
+    from taskq_sa._core import browse, cron, reads
+    from taskq_sa._health.jobs import by_index, search
+
+    db = client._operations.db
+    page = search(db, _where(given), None, limit)
+    if as_json:
+        return listing.show_json(by_index(db, lambda conn: reads.exactly(conn, db.tables, page.ids)))
+    rows, now = by_index(db, lambda conn: (browse.summaries(conn, db.tables, page.ids), cron.clock(conn)))
+    columns: listing.Columns = {
+        **dict.fromkeys(("id", "actor", "queue", "status")),
+        "attempt": lambda row: f"{row.attempt}/{row.max_attempts or '-'}",
+        "when": lambda row: relative(_moment(row), now),
+        "error": lambda row: row.error_class and f"{row.error_class}: {row.error_message or ''}"[:60],
+    }
+    listing.show(rows, columns, as_json=False, if_empty="No job matches.")
+    if page.cursor:
+        click.echo(f"These are the first {limit:,}; --limit shows more.", err=True)
+
+
+@job.command()
+@click.argument("id")
+@options.as_json
+@options.with_client
+def show(client: Client, id: str, as_json: bool) -> None:
+    """One job: its arguments, result, attempts, steps and events, and why it waits."""
+    from taskq_sa._core import reads
+    from taskq_sa._health import jobs
+
+    db = client._operations.db
+    story = jobs.story(db, id)
+    if not as_json:
+        return _print(story)
+    (exact,) = db.run(lambda conn: reads.exactly(conn, db.tables, [str(story.job.id)]))
+    steps = [step._asdict() | {"value": reads.Verbatim(step.value)} for step in story.steps]
+    events = [event._asdict() | {"detail": reads.Verbatim(event.detail)} for event in story.events]
+    history = {"attempts": [vars(attempt) for attempt in story.attempts], "steps": steps, "events": events}
+    listing.show_json(exact | history | {"why_waiting": story.why_waiting, "archived": story.is_archived})
+
+
+@job.command()
+@_ids
+@options.with_client
+def retry(client: Client, ids: tuple[str, ...]) -> None:
+    """Run scheduled jobs now, or jobs that ended without success once more."""
+    _each(client, ids, "retry", "Retried")
+
+
+@job.command()
+@_ids
+@options.with_client
+def cancel(client: Client, ids: tuple[str, ...]) -> None:
+    """Cancel waiting jobs, or ask running ones to stop."""
+    _each(client, ids, "cancel", "Cancelled")
+
+
+@job.command("retry-where")
+@_bulk
+def retry_where(client: Client, **given: Any) -> None:
+    """Retry all jobs that match."""
+    _all(client, "retry", "Retried", **given)
+
+
+@job.command("cancel-where")
+@_bulk
+def cancel_where(client: Client, **given: Any) -> None:
+    """Cancel all jobs that match."""
+    _all(client, "cancel", "Cancelled", **given)
+
+
+@job.command()
+@click.argument("id")
+@click.option("--timeout", metavar="DURATION", help="Fail if it has not ended by then.")
+@options.as_json
+@options.with_client
+def watch(client: Client, id: str, timeout: str | None, as_json: bool) -> None:
+    """Print a job's progress until it ends. Exits with 1 unless it succeeds."""
+    from taskq_sa.errors import JobFailed
+
+    try:
+        for seen in client.handle(id).watch(timeout):
+            if as_json:
+                click.echo(json.dumps({"status": seen.status, "attempt": seen.attempt, "progress": seen.progress}))
+            else:
+                listing.note(f"{seen.status:<10} attempt {seen.attempt}  {_progress(seen)}".rstrip())
+    except TimeoutError as error:
+        raise click.ClickException(str(error)) from None
+    if seen.status != "succeeded":
+        raise JobFailed(seen)
+
+
+@click.command()
+@options.as_json
+@options.with_client
+def workers(client: Client, as_json: bool) -> None:
+    """The live workers, and those that went silent."""
+    columns: listing.Columns = {
+        "id": None,
+        "host": lambda worker: f"{worker.hostname}:{worker.pid}",
+        "state": lambda worker: worker.state + ", leader" * worker.is_leader,
+        **dict.fromkeys(("queues", "concurrency", "labels")),
+        "seen": lambda worker: f"{worker.seen_ago:,.0f} s ago",
+        "stalls": lambda worker: sum(stall["count"] for stall in worker.stalls),
+    }
+    listing.show(client.workers(), columns, as_json=as_json, if_empty="No worker is running.")
+
+
+def _where(given: dict[str, Any]) -> dict[str, Any]:
+    metadata = given.pop("metadata")
+    where: dict[str, Any] = {name: options.names(texts) for name, texts in given.items() if texts}
+    return where if metadata is None else where | {"metadata": json_object("--metadata", metadata)}
+
+
+def _sign() -> None:
+    from taskq_sa._core import events
+
+    user = None
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        user = getpass.getuser()
+    click.get_current_context().with_resource(events.signed(user, "cli"))
+
+
+def _each(client: Client, ids: tuple[str, ...], verb: str, done: str) -> None:
+    jobs, refused = [client.get(job_id) for job_id in ids], []  # So that one wrong id changes nothing.
+    _sign()
+    for each in jobs:
+        if getattr(client, verb)(each.id):
+            click.echo(f"Asked {each.id} to stop." if each.status == "running" else f"{done} {each.id}.")
+        else:
+            refused.append(f"cannot {verb} job {each.id}: {client._operations.control.why_not(verb, each.id)}")
+    if refused:
+        raise InvalidArgument("\n".join(refused))
+
+
+def _all(client: Client, verb: str, done: str, yes: bool, dry_run: bool, **given: Any) -> None:
+    from taskq_sa._core import control
+
+    operations, action, where = client._operations.control, getattr(control, verb), _where(given)
+    total = operations.count_changeable(action, where)
+    if dry_run or not total:
+        return click.echo(f"Would {verb} {counted(total, 'job')}." if total else f"No job to {verb} matches.")
+    if not yes:
+        click.confirm(f"{verb.capitalize()} {counted(total, 'job')}?", abort=True)
+    _sign()
+    with click.progressbar(length=total, show_pos=True, file=sys.stderr) as bar:
+        changed = operations.change_all(action, where, None, bar.update)
+    click.echo(f"{done} {counted(changed, 'job')}.")
+
+
+def _moment(row: Any) -> Any:
+    return row.finished_at or (row.started_at if row.status == "running" else row.scheduled_at)
+
+
+def _progress(seen: Job) -> str:
+    report = seen.progress or {}
+    fraction = report.get("fraction")
+    bar = "" if fraction is None else f"[{'#' * round(20 * fraction):-<20}] {fraction:4.0%} "
+    return f"{bar}{report.get('message') or ''}"
+
+
+def _print(story: Story) -> None:
+    seen = story.job
+    times = {name: getattr(seen, f"{name}_at") for name in ("created", "scheduled", "started", "finished", "deadline")}
+    facts = {
+        "id": seen.id,
+        "actor": seen.actor,
+        "status": seen.status + " (archived)" * story.is_archived,
+        "waiting": story.why_waiting,
+        "held by": ", ".join(story.held_by),
+        "queue": f"{seen.queue}, priority {seen.priority}",
+        "attempt": f"{seen.attempt}, with {seen.failures} of {seen.max_attempts} failures",
+        "progress": _progress(seen),
+        "error": seen.error_class and f"{seen.error_class}: {seen.error_message}",
+        "worker": seen.locked_by_worker,
+        "lock": seen.lock_key,
+        "unique key": seen.unique_key,
+        **{name: at and f"{at:%Y-%m-%d %H:%M:%S %Z} ({relative(at, story.now)})" for name, at in times.items()},
+    }
+    for name, value in facts.items():
+        if value:
+            listing.note(f"{name:<12}{value}")
+    for name, text in story.documents.items():
+        _section(name.capitalize(), [] if text is None or text.split() == ["{", "}"] else text.split("\n"))
+    for attempt in story.attempts:
+        lines = (attempt.traceback or attempt.error_message or f"started {attempt.started_at}").rstrip().split("\n")
+        _section(f"Attempt {attempt.attempt}: {attempt.outcome}", lines)
+    _section("Steps", [f"{step.name} = {step.value}" for step in story.steps])
+    _section("Events", [f"{event.occurred_at:%Y-%m-%d %H:%M:%S} {event.kind} {event.detail}" for event in story.events])
+
+
+def _section(title: str, lines: list[str]) -> None:
+    if lines:
+        click.secho(f"\n{title}", bold=True)
+    for line in lines:
+        listing.note(f"  {line}")

@@ -1,0 +1,143 @@
+"""Following a job as it changes. Notices only shorten the wait: a watcher that hears none polls."""
+
+import asyncio
+import logging
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from uuid import UUID
+
+from sqlalchemy.util import await_only
+
+from taskq_sa import _checks
+from taskq_sa._core import progress, reads
+from taskq_sa._db import engines, faults, notifications, redis
+from taskq_sa._db.link import Link
+from taskq_sa._log import log
+from taskq_sa.client.database import Database
+from taskq_sa.models import TERMINAL, Job
+
+POLL, _POLL_WHEN_DEAF = 1.0, 0.25  # Only progress is published, so a change of status alone takes a poll.
+_SLICE, _REST_AFTER_FAILURE = 0.2, 5.0
+
+
+class Watchers:
+    """All of a client's watchers share one thread and one connection, which last as long as any of them."""
+
+    def __init__(self, db: Database) -> None:
+        self._db, self._channel = db, progress.channel(db.tables)
+        self._forget()
+
+    def watch(self, job_id: UUID, timeout: _checks.Duration | None) -> Generator[Job, None, None]:
+        db, seen = self._db, None
+        patience = float("inf") if timeout is None else _checks.seconds("timeout", timeout)
+        give_up = time.monotonic() + patience
+        with self._subscribed(str(job_id)) as wait:
+            while True:
+                # The whole job only when it has changed, since its payload may be large.
+                if (state := db.run(lambda conn: reads.state(conn, db.tables, job_id))) != seen:
+                    job = db.run(lambda conn: reads.get(conn, db.tables, job_id))
+                    if (state := (job.status, job.attempt, job.progress)) != seen:
+                        seen = state
+                        yield job
+                    if job.status in TERMINAL:
+                        return
+                if (left := give_up - time.monotonic()) <= 0:
+                    raise TimeoutError(f"job {job_id} is still {state[0]} after {patience:g} s")
+                wait(min(left, POLL if self._is_hearing else _POLL_WHEN_DEAF))
+
+    def _forget(self) -> None:
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._wakers: dict[Callable[[], object], str] = {}
+        self._is_running = self._is_hearing = False
+
+    @contextmanager
+    def _subscribed(self, job_id: str) -> Iterator[Callable[[float], None]]:
+        if self._pid != os.getpid():
+            self._forget()
+        wake, wait = _async_signal() if self._db.asynchronous else _sync_signal()
+        with self._lock:
+            self._wakers[wake] = job_id
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, name="taskq-watch", daemon=True).start()
+        try:
+            yield wait
+        finally:
+            self._wakers.pop(wake, None)
+
+    def _run(self) -> None:
+        settings, engine = self._db.settings, self._db.engine
+        while True:
+            try:
+                if settings.redis_url:
+                    self._hear_redis(settings.redis_url)
+                else:
+                    if settings.listen_url:
+                        engine = engines.engine_for(settings.listen_url, settings, asynchronous=False)
+                    engines.run_in_this_thread(engine, partial(self._hear_postgres, Link(engine, 5.0)))
+            except Exception as error:
+                log(logging.DEBUG, "progress.not_heard", error=faults.describe(error))
+            self._is_hearing, retry_at = False, time.monotonic() + _REST_AFTER_FAILURE
+            while self._wakers and time.monotonic() < retry_at:
+                time.sleep(_SLICE)
+            with self._lock:
+                if not self._wakers:
+                    self._is_running = False
+                    return
+
+    def _hear_postgres(self, link: Link) -> None:
+        with closing(link):
+            link.run(lambda conn: None if link.pooled else notifications.subscribe(conn, self._channel, self._heard))
+            driver = link.driver_connection
+            self._is_hearing = not link.pooled
+            while self._wakers and self._is_hearing:
+                if hasattr(driver, "add_listener"):
+                    await_only(asyncio.sleep(_SLICE))
+                    self._is_hearing = not driver.is_closed()
+                    continue
+                poll = select.poll()
+                poll.register(driver.fileno(), select.POLLIN)
+                for notice in notifications.read(driver) if poll.poll(1000 * _SLICE) else ():
+                    self._heard(notice)
+
+    def _hear_redis(self, url: str) -> None:
+        with redis.connect(url) as client, client.pubsub(ignore_subscribe_messages=True) as subscription:
+            subscription.subscribe(self._channel)
+            self._is_hearing = True
+            while self._wakers:
+                if message := subscription.get_message(timeout=_SLICE):
+                    data = message["data"]
+                    self._heard(data.decode(errors="replace") if isinstance(data, bytes) else data)
+
+    def _heard(self, notice: str) -> None:
+        ids = set(notice.split())
+        for wake, job_id in self._wakers.copy().items():
+            if job_id in ids:
+                with suppress(RuntimeError):  # Its loop has closed.
+                    wake()
+
+
+def _sync_signal() -> tuple[Callable[[], object], Callable[[float], None]]:
+    event = threading.Event()
+
+    def wait(seconds: float) -> None:
+        event.wait(seconds)
+        event.clear()
+
+    return event.set, wait
+
+
+def _async_signal() -> tuple[Callable[[], object], Callable[[float], None]]:
+    event = asyncio.Event()
+
+    def wait(seconds: float) -> None:
+        with suppress(TimeoutError):
+            await_only(asyncio.wait_for(event.wait(), seconds))
+        event.clear()
+
+    return partial(asyncio.get_running_loop().call_soon_threadsafe, event.set), wait

@@ -1,0 +1,94 @@
+"""`AdminUI`: the pages as one application, and the ways to mount it."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import flask
+from a2wsgi import WSGIMiddleware
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+from taskq_sa._db.engines import Source
+from taskq_sa.errors import ConfigurationError
+from taskq_sa.web import _actions, _format, _guard, _pages
+from taskq_sa.web._site import Site
+
+Authenticate = Callable[[Any], str | bool | Awaitable[str | bool | None] | None]
+
+
+class AdminUI:
+    """The admin pages. It takes a `password` (or `TASKQ_UI_PASSWORD`), or else `authenticate`.
+
+    That gets the host's Flask request, or the ASGI scope. It returns the operator's name or True to admit them.
+    """
+
+    def __init__(
+        self,
+        url_or_engine: Source | None = None,
+        *,
+        schema: str | None = None,
+        password: str | None = None,
+        authenticate: Authenticate | None = None,
+        read_only: bool = False,
+    ) -> None:
+        password = _guard.checked_password(password) if password is not None or authenticate is None else None
+        if (password is None) == (authenticate is None):
+            raise ConfigurationError(
+                "the admin pages can change and show every job, so give them either password= "
+                "(or TASKQ_UI_PASSWORD) or authenticate="
+            )
+        self._authenticate = authenticate
+        self._site = Site(url_or_engine, schema, read_only=read_only)
+        self._app = application(self._site, _guard.by_password(password) if password else _guard.by_host)
+        self._as_asgi = WSGIMiddleware(self._from_asgi)  # type: ignore[arg-type]
+
+    def mount(self, app: flask.Flask, prefix: str) -> None:
+        """Serve the pages under this prefix of a Flask application."""
+        if not (path := prefix.strip().strip("/")):
+            raise ConfigurationError("the prefix must not be empty; give one such as '/admin/jobs'")
+        mounts = {f"/{path}": lambda environ, start: self._serve(app, environ, start)}
+        app.wsgi_app = DispatcherMiddleware(app.wsgi_app, mounts)  # type: ignore[method-assign]
+
+    def wsgi(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        """The pages as a WSGI application."""
+        return self._serve(self._app, environ, start_response)
+
+    @property
+    def asgi(self) -> Callable[[Any, Any, Any], Awaitable[None]]:
+        """The pages as an ASGI application, as in `app.mount("/admin/jobs", ui.asgi)`."""
+        return self._asgi
+
+    def close(self) -> None:
+        """Close its connections."""
+        self._site.close()
+
+    async def _asgi(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "http" and self._authenticate:
+            answer = self._authenticate(scope)
+            scope = {**scope, _guard.VERDICT: await answer if inspect.isawaitable(answer) else answer}
+        await self._as_asgi(scope, receive, send)
+
+    def _from_asgi(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        return self._app(environ | {_guard.VERDICT: environ["asgi.scope"].get(_guard.VERDICT)}, start_response)
+
+    def _serve(self, host: flask.Flask, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        verdict = None
+        if self._authenticate:
+            # In the host's context, so that its session and its login extension work. The body stays unread.
+            with host.request_context({**environ, "CONTENT_LENGTH": "0", "wsgi.input_terminated": False}) as context:
+                verdict = self._authenticate(context.request)
+            if inspect.iscoroutine(verdict):
+                verdict.close()
+                raise ConfigurationError("under WSGI, authenticate must be a plain function, not an async one")
+        return self._app(environ | {_guard.VERDICT: verdict}, start_response)
+
+
+def application(site: Site, identify: _guard.Identify) -> flask.Flask:
+    app = flask.Flask(__name__.rpartition(".")[0])
+    app.config.update(MAX_CONTENT_LENGTH=256 << 10, SEND_FILE_MAX_AGE_DEFAULT=0)
+    app.extensions["site"] = site
+    _guard.install(app, identify, read_only=site.read_only)
+    _format.install(app)
+    app.register_blueprint(_pages.pages)
+    app.register_blueprint(_actions.actions)
+    return app

@@ -1,0 +1,45 @@
+"""Serving the pages by themselves."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from taskq_sa._db.engines import Source
+from taskq_sa.errors import ConfigurationError
+from taskq_sa.web import _guard
+from taskq_sa.web._admin import application
+from taskq_sa.web._site import Site
+
+
+@contextmanager
+def serving(
+    source: Source | None, schema: str | None, address: tuple[str, int], *, read_only: bool = False
+) -> Iterator[str]:
+    """In threads, until the block ends. Gives the URL."""
+    try:
+        import waitress
+    except ImportError:
+        raise ConfigurationError("the admin pages need the `ui` extra of taskq-sa") from None
+    (host, port), password = address, _guard.checked_password(None)
+    if password is None and host not in _guard.LOOPBACK:
+        raise ConfigurationError(f"others could reach the admin pages at {host}, so set TASKQ_UI_PASSWORD")
+    try:
+        listener = socket.create_server(address, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigurationError(f"cannot serve the admin pages on {host}:{port}: {error.strerror}") from None
+    with listener, closing(Site(source, schema, read_only=read_only)) as site:
+        site.client.workers()  # A wrong database or schema should stop the start.
+        app = application(site, _guard.by_password(password) if password else _guard.by_loopback)
+        for name in app.jinja_env.list_templates():
+            app.jinja_env.get_template(name)
+        server = waitress.create_server(app, sockets=[listener], threads=8, ident="taskq")
+        thread = threading.Thread(target=server.run, name="taskq-ui", daemon=True)
+        thread.start()
+        try:
+            yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+        finally:
+            # In its own loop, which ends once it has nothing left to watch.
+            server.trigger.pull_trigger(lambda: waitress.wasyncore.close_all(server._map))
+            thread.join(5)
+            server.task_dispatcher.shutdown()
