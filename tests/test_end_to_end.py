@@ -11,12 +11,15 @@ import asyncpg
 import psycopg
 import pytest
 import sqlalchemy as sa
+from alembic.operations import Operations
+from alembic.runtime.migration import MigrationContext
 from click.testing import CliRunner
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from taskq_sa import Backoff, ConfigurationError, DatabaseUnavailable, Schedule, Worker, actor, current_job
 from taskq_sa._db.portable import portable
 from taskq_sa.cli import main
+from taskq_sa.contrib import alembic
 from taskq_sa.worker import claimer
 from tests.support import servers
 from tests.support.blocking import unwrapped
@@ -218,6 +221,16 @@ def test_a_step_runs_once_and_a_job_completes_with_the_applications_rows(site):
     assert [handle.result(timeout=30) for handle in handles] == charges == list(range(OFTEN))
     assert site.sql("SELECT n FROM {s}.orders ORDER BY n") == [(n,) for n in range(OFTEN)]
     all_succeed(site, 2 * OFTEN)
+
+
+@pytest.mark.parametrize("driver", ["psycopg"])
+def test_a_hosts_alembic_revision_migrates_behind_the_pooler(pooled):
+    with pooled.engine.connect() as conn:
+        op = Operations(MigrationContext.configure(conn))
+        for move, revision in [(alembic.downgrade, "base"), (alembic.upgrade, "0001")] * 2:
+            move(op, revision, schema=pooled.schema)
+            conn.commit()
+    assert pooled.value("SELECT count(*) FROM {s}.jobs") == 0
 
 
 @both_drivers

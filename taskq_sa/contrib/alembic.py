@@ -14,7 +14,7 @@ from taskq_sa._checks import Duration
 from taskq_sa._core import migrate, migrate_script, session
 from taskq_sa._core.migrate import Goal, Step
 from taskq_sa._core.tables import Tables, tables
-from taskq_sa._db import engines
+from taskq_sa._db import engines, poolers
 from taskq_sa.client.migrator import Migration
 from taskq_sa.errors import ConfigurationError, InvalidArgument, SchemaError
 from taskq_sa.settings import client_settings
@@ -95,13 +95,17 @@ class _Host:
 
     def run(self, operation: Callable[[sa.Connection], T], step: Step | None = None) -> T:
         if step is None or step.transactional or session.is_autocommit(self._conn):
-            return operation(self._conn)
+            return self._guarded(operation)
         if self._conn.in_transaction() and self._context._transaction is None:  # Alembic would fail an assertion.
             raise SchemaError(
                 f"taskq_sa's revision {step.revision} cannot run in a transaction, and Alembic cannot commit one that "
                 "it did not begin; leave that to context.begin_transaction() in env.py, or run `taskq migrate` first"
             )
         with self._context.autocommit_block():
+            return self._guarded(operation)
+
+    def _guarded(self, operation: Callable[[sa.Connection], T]) -> T:
+        with poolers.guarded(self._conn, assumed=False):
             return operation(self._conn)
 
     def sleep(self, seconds: float) -> None:
