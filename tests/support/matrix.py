@@ -1,0 +1,80 @@
+"""A pytest plugin for the nox matrix: it marks the core selection, and runs the tests on TASKQ_TEST_POSTGRES."""
+
+import os
+import sys
+import zlib
+from fnmatch import fnmatchcase
+
+import psycopg
+import pytest
+import sqlalchemy as sa
+
+from tests.support import servers
+
+VERSION = os.environ.get("TASKQ_TEST_POSTGRES_VERSION")
+
+# Between them these run every kind of statement, and each way in which a worker handles a process.
+# For each file, the starts of its tests' names.
+CORE = {
+    "end_to_end": "two_workers every_connection listen_url a_full_pooler a_wrong_name what_of_an_engine",
+    "migrations": "the_migrated_schema revisions_can_be_undone",
+    "enqueue": "a_job_has_its listings a_savepoint a_session_with_several_binds a_session_that_routes",
+    "values": "typed_values any_json",
+    "producers": "a_call_by_name a_plain_insert a_worker_routes",
+    "running": "higher_priorities a_snooze a_job_fails jobs_can_enqueue an_embedded_worker",
+    "exactness": "jobs_restored the_audit a_claim_whose_reply",
+    "cancel": "a_filter a_retry_gives",
+    "timeouts": "a_timeout_is_a_retryable schedule_to_close",
+    "safe_to_repeat": "on_failure_is_enqueued",
+    "unique": "a_period an_operators_retry",
+    "limits": "a_cap_serves a_throttling_snooze",
+    "limits_order": "a_lock_is_served_in_order a_lowered_rate",
+    "runtime_control": "the_queue_commands the_actor_commands a_moved_actors_jobs",
+    "cron": "missed_slots slots_are_skipped schedules_change_at_run_time three_failures",
+    "maintenance": "by_default_jobs_are_archived leftovers",
+    "doctor": "each_fault who_pins the_census",
+    "metrics": "the_backlog_gauges",
+    "recovery": "after_sigkill",
+    "stopping": "drain_picks a_process_that_a_job_forks",
+    "process_executor": "children_are_reused",
+    "watchdog": "a_stall_is_named",
+    "clients": "a_client_survives_a_fork an_async_client_survives",
+}
+# Of each of those, one case runs. These always do, since what they test reaches into SQLAlchemy and the drivers.
+ALWAYS = [
+    f"tests/test_end_to_end.py::test_{start}*[[]{case}]"
+    for start, case in [
+        ("producers", "pooled-asyncpg"),
+        ("a_step", "pooled-psycopg"),
+        ("the_setting", "*"),
+        ("the_callers_connection", "*"),
+    ]
+]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "core: runs in every combination of the matrix")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m is applied.
+def pytest_collection_modifyitems(config, items):
+    wanted = [f"tests/test_{file}.py::test_{start}*" for file, starts in CORE.items() for start in starts.split(" ")]
+    for pattern in wanted + ALWAYS:
+        matches = [item for item in items if fnmatchcase(item.nodeid, pattern)]
+        if not matches and config.args_source != config.ArgsSource.ARGS:
+            raise pytest.UsageError(f"no test matches {pattern}; bring CORE in {__name__} up to date")
+        if matches and pattern not in ALWAYS:  # Each combination takes its own case, and always the same.
+            seed = f"{pattern} {sys.version_info[:2]} {sa.__version__[:3]} {VERSION}"
+            matches = [matches[zlib.crc32(seed.encode()) % len(matches)]]
+        for item in matches:
+            item.add_marker("core")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _the_promised_server(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if servers.INSTALLATION:
+            patch.setattr("tests.conftest.EmbeddedPostgres", servers.InstalledPostgres)
+        with psycopg.connect(request.getfixturevalue("database_url")) as conn:
+            assert VERSION in (None, str(conn.info.server_version // 10_000))
+        yield
