@@ -1,8 +1,10 @@
 """`@job_middleware` and `@worker_lifespan`: code that runs around each job, and around a worker."""
 
+import asyncio
+import contextvars
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 from taskq_sa.context import JobContext
@@ -59,6 +61,37 @@ async def lifespans(hooks: Iterable[Hook]) -> AsyncIterator[None]:
                 else:
                     manager.__enter__()
                     stack.callback(manager.__exit__, None, None, None)
+        yield
+
+
+@contextmanager
+def lifespans_held(hooks: Iterable[Hook], wait: Callable[[Coroutine[Any, Any, Any]], Any]) -> Iterator[None]:
+    """For blocking code. As in a worker, they begin and end in one task, and the block has their context variables."""
+    over = asyncio.Event()
+
+    async def hold(began: asyncio.Future[contextvars.Context]) -> None:
+        async with lifespans(hooks):
+            began.set_result(contextvars.copy_context())
+            await over.wait()
+
+    async def begin() -> tuple[asyncio.Task[None], contextvars.Context]:
+        began = asyncio.Future[contextvars.Context]()
+        holder = asyncio.create_task(hold(began))
+        either: list[asyncio.Future[Any]] = [began, holder]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not began.done():
+            await holder
+        return holder, began.result()
+
+    async def end() -> None:
+        over.set()
+        await holder
+
+    holder, context = wait(begin())
+    with ExitStack() as stack:
+        stack.callback(lambda: wait(end()))
+        for variable, value in context.items():
+            stack.callback(variable.reset, variable.set(value))
         yield
 
 

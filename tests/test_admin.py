@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import subprocess
+import sys
 import uuid
 
 import flask
@@ -16,10 +18,25 @@ from taskq_sa.web._server import serving
 from tests.support.blocking import unwrapped
 from tests.support.jobs import noop
 from tests.support.launcher import launch
+from tests.support.rig import with_driver
 from tests.support.waiting import wait_until
 
 AUTH = ("ada", "sésame")
 PAGES = ["/", "/?range=24h", "/queues", "/jobs", "/failures", "/workers", "/schedules"]
+
+PRELOADED = """
+import os, signal, sys
+from sqlalchemy.ext.asyncio import create_async_engine
+from werkzeug.test import Client
+from taskq_sa.web import AdminUI
+
+ui = AdminUI(create_async_engine(sys.argv[1]), schema=sys.argv[2], password="p")
+if os.fork() == 0:
+    signal.alarm(60)
+    print(Client(ui.wsgi).get("/workers", auth=("", "p")).status_code, flush=True)
+    os._exit(0)
+os.wait()
+"""
 
 
 def admin(rig, **options):
@@ -129,6 +146,22 @@ def test_mounted_in_flask_behind_the_hosts_session(one_rig):
     assert response.location == "/ops/queue/queues"
     assert one_rig.value("SELECT detail FROM {s}.job_events") == {"name": "mail", "by": "grace", "via": "ui"}
     assert http.get("/ops/queue", follow_redirects=True).status_code == 200
+
+
+def test_the_hosts_check_sees_the_hosts_paths_and_may_abort(one_rig):
+    def authenticate(request):
+        flask.abort(flask.redirect(flask.url_for("login", next=request.path)))
+
+    app = flask.Flask("host")
+    app.add_url_rule("/login", "login")
+    admin(one_rig, password=None, authenticate=authenticate).mount(app, "/ops")
+    response = app.test_client().get("/ops/jobs", base_url="http://localhost/shop")
+    assert (response.status_code, response.location) == (302, "/shop/login?next=/ops/jobs")
+
+
+def test_pages_on_an_async_engine_answer_after_a_fork(one_rig):
+    command = [sys.executable, "-c", PRELOADED, with_driver(one_rig.url, "asyncpg"), one_rig.schema]
+    assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout == b"200\n"
 
 
 def test_mounted_in_an_asgi_application_behind_an_async_check(one_rig):

@@ -14,15 +14,19 @@ from tests.support.jobs import noop
 from tests.support.rig import with_driver
 
 IN_A_CHILD = """
-import os
+import asyncio, contextvars
 from taskq_sa import actor, job_middleware, worker_lifespan
 from tests.support.jobs import mark
+
+word = contextvars.ContextVar("word", default="unset")
 
 @worker_lifespan
 async def life():
     mark("hooks", "up")
+    task, token = asyncio.current_task(), word.set("job")
     yield
-    mark("hooks", "down")
+    word.reset(token)
+    mark("hooks", "down" if asyncio.current_task() is task else "elsewhere")
 
 @job_middleware
 def around(job):
@@ -31,7 +35,7 @@ def around(job):
     mark("hooks", "out")
 
 @actor(executor="process")
-def apart(): mark("hooks", "job")
+def apart(): mark("hooks", word.get())
 """
 
 

@@ -164,3 +164,22 @@ def test_watching_gives_up_at_its_timeout(one_rig):
     with Client(one_rig.url, schema=one_rig.schema) as client, pytest.raises(TimeoutError, match="still pending"):
         seen.extend(client.handle(handle.id).watch(0.3))
     assert [job.status for job in seen] == ["pending"]
+
+
+def test_a_redis_that_hangs_holds_up_no_lease(one_rig, stepper, monkeypatch, tmp_path):
+    def lease():
+        return handle.get().lock_expires_at
+
+    steps, reports = stepper
+    is_stuck, is_free = threading.Event(), threading.Event()
+    monkeypatch.setattr("redis.Redis.publish", lambda *_: (is_stuck.set(), is_free.wait(120)))
+    one_rig.start_worker(steps, redis_url=f"unix://{tmp_path}/none", heartbeat_interval=1)
+    one_rig.cleanup.callback(is_free.set)
+    handle = one_rig.client.enqueue(steps.job())
+    reports.put((0.1,))
+    wait_until(is_stuck.is_set)
+    before = lease()
+    reports.put((0.2,))
+    wait_until(lambda: handle.get().progress["fraction"] == 0.2 and lease() > before)
+    reports.put(None)
+    one_rig.wait_for(handle, "succeeded")

@@ -1,6 +1,7 @@
 """The `taskq` fixture, used as an application's tests would."""
 
 import asyncio
+import contextvars
 import os
 import subprocess
 import sys
@@ -174,3 +175,22 @@ def test_the_guides_tests_pass_on_an_embedded_server(tmp_path):
     ]
     result = subprocess.run(command, capture_output=True, text=True)
     assert "4 passed" in result.stdout, result.stdout + result.stderr
+
+
+def test_a_lifespan_keeps_one_task_and_jobs_see_its_context(taskq):
+    region = contextvars.ContextVar("region", default="unset")
+
+    @worker_lifespan
+    async def life():
+        task, token = asyncio.current_task(), region.set("north")
+        yield
+        region.reset(token)
+        assert asyncio.current_task() is task
+
+    @actor
+    def locate() -> str:
+        return region.get()
+
+    taskq.use(life)
+    assert taskq.run(locate.job()) == asyncio.run(taskq.arun(locate.job())) == "north"
+    assert region.get() == "unset"

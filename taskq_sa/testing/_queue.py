@@ -3,8 +3,8 @@
 import asyncio
 import contextvars
 import copy
-from collections.abc import Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
@@ -140,17 +140,10 @@ class Queue:
             raise ConfigurationError(f"the actor {name!r} {why}; give it to taskq.use(), or drain with actor=")
         return named[-1]
 
-    @contextmanager
-    def _lifespans(self, wait: Wait) -> Iterator[None]:
+    def _lifespans(self, wait: Wait) -> AbstractContextManager[None]:
         if all(hook._is_middleware for hook in self._used.hooks):
-            yield
-            return
-        stack = AsyncExitStack()
-        wait(stack.enter_async_context(hooks.lifespans(self._used.hooks)))
-        try:
-            yield
-        finally:
-            wait(stack.aclose())
+            return nullcontext()
+        return hooks.lifespans_held(self._used.hooks, wait)
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         with suppress(RuntimeError):

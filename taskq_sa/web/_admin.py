@@ -6,6 +6,7 @@ from typing import Any
 
 import flask
 from a2wsgi import WSGIMiddleware
+from werkzeug.exceptions import HTTPException
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from taskq_sa._db.engines import Source
@@ -46,12 +47,12 @@ class AdminUI:
         """Serve the pages under this prefix of a Flask application."""
         if not (path := prefix.strip().strip("/")):
             raise ConfigurationError("the prefix must not be empty; give one such as '/admin/jobs'")
-        mounts = {f"/{path}": lambda environ, start: self._serve(app, environ, start)}
+        mounts = {f"/{path}": lambda environ, start: self._serve(app, f"/{path}", environ, start)}
         app.wsgi_app = DispatcherMiddleware(app.wsgi_app, mounts)  # type: ignore[method-assign]
 
     def wsgi(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         """The pages as a WSGI application."""
-        return self._serve(self._app, environ, start_response)
+        return self._serve(self._app, "", environ, start_response)
 
     @property
     def asgi(self) -> Callable[[Any, Any, Any], Awaitable[None]]:
@@ -71,12 +72,21 @@ class AdminUI:
     def _from_asgi(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         return self._app(environ | {_guard.VERDICT: environ["asgi.scope"].get(_guard.VERDICT)}, start_response)
 
-    def _serve(self, host: flask.Flask, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+    def _serve(self, host: flask.Flask, prefix: str, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         verdict = None
         if self._authenticate:
             # In the host's context, so that its session and its login extension work. The body stays unread.
-            with host.request_context({**environ, "CONTENT_LENGTH": "0", "wsgi.input_terminated": False}) as context:
-                verdict = self._authenticate(context.request)
+            as_sent = {
+                "SCRIPT_NAME": environ.get("SCRIPT_NAME", "").removesuffix(prefix),
+                "PATH_INFO": prefix + environ.get("PATH_INFO", ""),
+                "CONTENT_LENGTH": "0",
+                "wsgi.input_terminated": False,
+            }
+            with host.request_context(environ | as_sent) as context:
+                try:
+                    verdict = self._authenticate(context.request)
+                except HTTPException as refusal:  # From `abort`.
+                    return refusal(environ, start_response)
             if inspect.iscoroutine(verdict):
                 verdict.close()
                 raise ConfigurationError("under WSGI, authenticate must be a plain function, not an async one")

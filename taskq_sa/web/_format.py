@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
 
 import flask
 from markupsafe import Markup
@@ -54,11 +53,8 @@ def install(app: flask.Flask) -> None:
     app.jinja_env.globals.update(STATUSES=STATUSES, exact=Markup.escape)
 
 
-def _stamp(moment: datetime, zone: str = "UTC") -> str:
-    try:
-        return f"{moment.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S %Z}"
-    except (LookupError, ValueError, OSError):
-        return _stamp(moment.astimezone(UTC))
+def _stamp(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _commands(advice: str) -> Markup:

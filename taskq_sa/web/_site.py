@@ -21,6 +21,7 @@ from taskq_sa._health.horizon import HorizonWatch
 from taskq_sa._health.jobs import by_index
 from taskq_sa.client import Client
 from taskq_sa.client.bridge import database_for_jobs
+from taskq_sa.client.database import Database
 from taskq_sa.client.operations import Operations
 from taskq_sa.settings import client_settings, database_url
 
@@ -47,9 +48,9 @@ class Site:
 
     def __init__(self, source: engines.Source | None, schema: str | None, *, read_only: bool) -> None:
         self.read_only, self.settings = read_only, client_settings(schema, {})
-        self.client = Client.__new__(Client)
-        self.db = database_for_jobs(database_url() if source is None else source, self.settings, asynchronous=False)
-        self.client._operations = Operations(self.db)
+        self._source = database_url() if source is None else source
+        self._clients: dict[int, Client] = {}
+        self._making = threading.Lock()
         self.trouble: str | None = None  # Why the last survey failed.
         self._census, self._watch = Census(self.db.tables), HorizonWatch(self.db.tables)
         self._buckets: dict[tuple[int, datetime], browse.Bucket] = {}
@@ -58,6 +59,21 @@ class Site:
         self._changed, self._hurried = threading.Condition(), threading.Event()
         self._running_in: int | None = None
         self._thread: threading.Thread | None = None
+
+    @property
+    def client(self) -> Client:
+        """Each process has its own, since one on an async engine works through a thread, which a fork leaves behind."""
+        if (pid := os.getpid()) not in self._clients:
+            with self._making:
+                if pid not in self._clients:
+                    client = Client.__new__(Client)
+                    client._operations = Operations(database_for_jobs(self._source, self.settings, asynchronous=False))
+                    self._clients[pid] = client
+        return self._clients[pid]
+
+    @property
+    def db(self) -> Database:
+        return self.client._operations.db
 
     def read(self, operation: Callable[[sa.Connection], T]) -> T:
         return by_index(self.db, operation)
@@ -115,9 +131,10 @@ class Site:
         """Each part is shown as soon as it is there."""
         patient = doctor.Patient(link, self.db.tables, doctor.PATIENCE, self._census, self._watch)
         now, last = link.run(cron.clock), self._survey
-        survey = Survey(now, patient.backlog, last.findings if last else None, last.charts if last else {})
-        self._show(survey)
-        if charts := [chart for chart in self._wanted_at.copy() if chart]:
+        charts = [chart for chart in self._wanted_at.copy() if chart]
+        kept = (last.findings, last.charts) if last and charts else (None, {})  # Only what is about to be renewed.
+        self._show(survey := Survey(now, patient.backlog, *kept))
+        if charts:
             self._show(survey := replace(survey, charts={chart: self._chart(link, chart, now) for chart in charts}))
             self._show(replace(survey, findings=doctor.findings(patient)))
 

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from functools import reduce
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -130,11 +130,12 @@ class _ChildHost(WorkerHost):
 
     def _enter_lifespans(self) -> list[Hook]:
         """With the first job, which fails if they do. Their loop rests while jobs run."""
-        found, stack = [rebuild() for rebuild in self._rebuilds], AsyncExitStack()
+        found = [rebuild() for rebuild in self._rebuilds]
         if not all(hook._is_middleware for hook in found):
-            loop = self.afterwards.enter_context(asyncio.Runner())
-            loop.run(stack.enter_async_context(hooks.lifespans(found)))
-            self.afterwards.callback(lambda: loop.run(stack.aclose()))
+            with ExitStack() as stack:
+                loop = stack.enter_context(asyncio.Runner())
+                stack.enter_context(hooks.lifespans_held(found, loop.run))
+                self.afterwards.push(stack.pop_all())
         return found
 
     def beat(self, job: JobContext) -> None:

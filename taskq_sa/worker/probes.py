@@ -83,6 +83,13 @@ class ProbeServer(socketserver.ThreadingTCPServer):
             self.socket.shutdown(socket.SHUT_RDWR)  # Ends the wait for a connection.
         self.server_close()
 
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:
+            time.sleep(0.1)  # With no file descriptor to be had, the connection still waits, and this would spin.
+            raise
+
     def handle_error(self, request: object, client_address: object) -> None:
         log(logging.DEBUG, "http.request_dropped")
 

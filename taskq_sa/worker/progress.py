@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import queue
+import threading
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 GAP = 0.25
 _LOG_GAP = 60
+_MOST_BEHIND = 8  # Flushes.
 
 
 class Progress:
@@ -31,6 +34,7 @@ class Progress:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, url = runtime, runtime.settings.redis_url
         self._redis = None if url is None else redis.connect(url)
+        self._for_redis: queue.SimpleQueue[list[str] | None] | None = None
         self._ended: list[str] = []  # Jobs whose last report was stored with their outcome.
         self._flush_at = 0.0
         self._is_wanted = False
@@ -44,7 +48,6 @@ class Progress:
     def ended(self, runs: Iterable[Run]) -> None:
         if ids := [run.claimed.id for run in runs if run._progress]:
             self._ended += ids
-            self._is_wanted = False
             self.reported()
 
     def flush(self, link: Link) -> float:
@@ -67,7 +70,8 @@ class Progress:
         ids = [*stored, *(self._ended.pop() for _ in range(len(self._ended)))]
         if ids:
             self._publish(link, ids)
-        self._is_wanted = self._is_wanted or bool(news)
+        if news:
+            self._is_wanted = True
         return GAP
 
     def write_last(self, conn: sa.Connection, runs: Iterable[Run]) -> None:
@@ -82,8 +86,9 @@ class Progress:
                 self._not_stored(error)
 
     def close(self) -> None:
-        if self._redis:
-            self._redis.close()
+        self._redis = None
+        if self._for_redis:
+            self._for_redis.put(None)
 
     def _not_stored(self, error: Exception) -> None:
         self._runtime.metrics.add(m.PROGRESS_FLUSH_FAILURES, 1)
@@ -91,16 +96,36 @@ class Progress:
 
     def _publish(self, link: Link, ids: list[str]) -> None:
         try:
-            if self._redis:
-                for notice in progress.notices(ids):
-                    self._redis.publish(progress.channel(self._runtime.tables), notice)
-            else:
+            if self._runtime.settings.redis_url is None:
                 link.run(progress.notify, self._runtime.tables, ids)
+            elif client := self._redis:
+                if self._for_redis is None:
+                    batches = queue.SimpleQueue[list[str] | None]()
+                    threading.Thread(
+                        target=self._tell_redis, args=(client, batches), name="taskq-progress", daemon=True
+                    ).start()
+                    self._for_redis = batches
+                self._for_redis.put(ids)
         except Exception as error:
-            channel = "redis" if self._redis else "notify"
-            self._runtime.metrics.add(m.PROGRESS_PUBLISH_FAILURES, 1, channel, type(error).__name__)
-            message = f"watchers poll instead: {faults.describe(error)}"
-            log_sparingly(logging.WARNING, "progress.not_published", message, gap=_LOG_GAP)
+            self._not_published(error)
+
+    def _tell_redis(self, client: Any, batches: queue.SimpleQueue[list[str] | None]) -> None:
+        """In a thread of its own: no timeout covers the look-up of Redis's name, and leases must not wait for it."""
+        with client:
+            while ids := batches.get():
+                if batches.qsize() > _MOST_BEHIND:  # Their watchers have polled by now.
+                    continue
+                try:
+                    for notice in progress.notices(ids):
+                        client.publish(progress.channel(self._runtime.tables), notice)
+                except Exception as error:
+                    self._not_published(error)
+
+    def _not_published(self, error: Exception) -> None:
+        channel = "notify" if self._runtime.settings.redis_url is None else "redis"
+        self._runtime.metrics.add(m.PROGRESS_PUBLISH_FAILURES, 1, channel, type(error).__name__)
+        message = f"watchers poll instead: {faults.describe(error)}"
+        log_sparingly(logging.WARNING, "progress.not_published", message, gap=_LOG_GAP)
 
 
 def _reports(runs: Iterable[Run]) -> dict[Claim, str]:

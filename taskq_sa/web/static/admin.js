@@ -16,6 +16,14 @@ function isInUse(region) {
   );
 }
 
+// Nor may another row take the place of one that has the pointer or the focus.
+function wouldMoveTarget(region, fresh) {
+  const layout = (within) =>
+    [...within.querySelectorAll(".banner, tbody th a, [name=name]")].map((each) => each.getAttribute("href") ?? each.value);
+  const isAimedAt = region.querySelector("tbody tr:hover, tbody tr:focus-within, .toolbar form:hover");
+  return isAimedAt && JSON.stringify(layout(region)) !== JSON.stringify(layout(fresh));
+}
+
 // Changes only what differs, so that focus, scrolling, hovering and open details survive.
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
@@ -43,7 +51,7 @@ async function refresh() {
       document.body.dataset.refresh = page.body.dataset.refresh;
       for (const region of document.querySelectorAll("[data-live]")) {
         const fresh = page.getElementById(region.id);
-        if (fresh && !isInUse(region)) morph(region, fresh);
+        if (fresh && !isInUse(region) && !wouldMoveTarget(region, fresh)) morph(region, fresh);
       }
     }
   }
