@@ -8,6 +8,7 @@ import json
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, TypeVar, cast, overload
 from uuid import UUID
@@ -149,6 +150,10 @@ class JobContext:
 
     def progress(self, fraction: float | None = None, message: str | None = None) -> None:
         """Say how far the job is, from 0 to 1. It never waits or raises, so call it as often as you like."""
+        if message is not None and type(message) is not str:  # Here, since printing an ORM object may run a query.
+            given, message = message, None
+            with suppress(Exception):
+                message = str(given)
         self._progress, self._beat_at = (fraction, message), time.monotonic()
         self._host.progressed(self)
 

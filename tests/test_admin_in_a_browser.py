@@ -131,3 +131,17 @@ def test_markup_in_every_field_is_inert_and_no_page_overflows_a_phone(one_rig, p
     page.get_by_role("button", name="Pause queue").first.click()
     expect(page.get_by_role("status")).to_contain_text("<img src=x")
     assert [queue.queue for queue in one_rig.client.queues() if queue.paused] == [MARKUP]
+
+
+def test_no_row_takes_the_place_of_the_one_that_is_aimed_at(one_rig, page):
+    one_rig.client.pause_queue("mail")
+    page.goto("/queues")
+    expect(page.locator("[data-pending]")).to_have_count(0)
+    page.get_by_role("button", name="Resume queue mail").hover()
+    one_rig.client.pause_queue("billing")
+    for _ in range(3):
+        with page.expect_request("**/queues"):
+            pass
+    expect(page.locator("tbody th a")).to_have_text(["mail"])
+    page.mouse.move(0, 0)
+    expect(page.locator("tbody th a")).to_have_text(["billing", "mail"])

@@ -65,11 +65,15 @@ def test_a_missing_schema_and_an_absent_server_are_named(one_rig, tmp_path):
 def test_it_writes_nothing(one_rig):
     one_rig.client.enqueue(noop.job())
     url = sa.make_url(one_rig.url).update_query_dict({"options": "-c default_transaction_read_only=on"})
-    assert problems(one_rig, "--url", url.render_as_string(False)).keys() == {"leader", "unserved_queues", "stranded_jobs"}
+    found = problems(one_rig, "--url", url.render_as_string(False))
+    assert found.keys() == {"leader", "unserved_queues", "stranded_jobs"}
 
 
 AGO = "now() - interval '20 min'"
-JOB = "INSERT INTO {s}.jobs (actor, queue, priority, max_attempts, resolved, ready_xid, status, %s) VALUES ('noop', 'default', 0, 1, true, %s)"
+JOB = (
+    "INSERT INTO {s}.jobs (actor, queue, priority, max_attempts, resolved, ready_xid, status, %s)"
+    " VALUES ('noop', 'default', 0, 1, true, %s)"
+)
 SCHEDULE = (
     "INSERT INTO {s}.cron_schedules (name, expression, actor, payload, %s) VALUES ('s', '* * * * *', 'noop', '{}', %s)"
 )

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from taskq_sa import Call, actor, current_job
 from taskq_sa._core import browse
-from taskq_sa._health.jobs import search
+from taskq_sa._health.jobs import search, search_all
 from taskq_sa.cli import main
 from taskq_sa.client import Client
 from taskq_sa.models import STATUSES
@@ -127,6 +127,7 @@ def test_paging_gives_each_match_once_across_windows(one_rig, monkeypatch, statu
                 if cursor is None:
                     break
             assert sorted(found) == wanted
+        assert [row.id for row in search_all(client._operations.db, {"status": status, "actor": "a"}, 6)] == found[:6]
 
 
 def test_help_imports_nothing_heavy():

@@ -9,6 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 from click.testing import CliRunner
+from sqlalchemy.dialects.postgresql import DOMAIN
 
 from taskq_sa import SchemaError
 from taskq_sa._core import migrate, version
@@ -37,6 +38,13 @@ def migrate_at_once(rig, count=4):
 def test_the_migrated_schema_is_the_declared_one(one_rig):
     assert migrate.revisions()[-1].revision == version.HEAD
     ours = {"include_schemas": True, "include_name": lambda name, kind, _: kind != "schema" or name == one_rig.schema}
+
+    def differs(context, reflected, declared, reflected_type, declared_type):
+        if isinstance(reflected_type, DOMAIN):
+            return reflected_type.data_type._type_affinity is not declared_type._type_affinity
+        return None
+
+    ours["compare_type"] = differs
     with one_rig.admin.connect() as conn:
         differences = compare_metadata(MigrationContext.configure(conn, opts=ours), tables(one_rig.schema).metadata)
     # Only the revisions know the indexes, which the buffer counts hold to their statements.

@@ -69,7 +69,7 @@ def test_the_facades_read_alike(blocking, awaited):
         return str(signature.replace(parameters=parameters)).replace("Async", "")
 
     assert {n: shape(m) for n, m in methods(blocking).items()} == {n: shape(m) for n, m in methods(awaited).items()}
-    assert all(map(inspect.iscoroutinefunction, methods(awaited).values()))
+    assert all(inspect.iscoroutinefunction(m) or inspect.isasyncgenfunction(m) for m in methods(awaited).values())
 
 
 def test_mypy_rejects_wrong_arguments_and_nothing_else(tmp_path):

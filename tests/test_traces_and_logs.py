@@ -10,6 +10,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import Decision, StaticSampler
 from opentelemetry.trace import SpanKind, StatusCode
 
 from taskq_sa import Backoff, Call, actor, current_job
@@ -106,3 +107,13 @@ def test_logs_are_json_on_request_and_hold_no_payload(one_rig, monkeypatch):
     assert (failed["event"], failed["level"], failed["actor"]) == ("job.failed", "error", "talks")
     assert failed["traceback"].rstrip().endswith("KeyError: 'no'")
     assert "PayloadValidationError" in worker.log() and "hunter2" not in worker.log()
+
+
+def test_a_sampler_that_raises_costs_no_job(one_rig):
+    class Broken(StaticSampler):
+        def should_sample(self, *args, **kwargs):
+            raise RuntimeError
+
+    handle = one_rig.client.enqueue(noop.job())
+    one_rig.start_worker(noop, tracer_provider=TracerProvider(Broken(Decision.DROP)))
+    assert one_rig.wait_for(handle, "succeeded").attempt == 1

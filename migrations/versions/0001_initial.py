@@ -38,17 +38,36 @@ SCHEDULE_DUE_AT = (
 
 # A violation prints the constraint's name, so each says what to do.
 JOB_CHECKS = {
-    "status_must_be_a_known_one": f"status = ANY ('{STATUSES}'::text[])",
     "set_ready_xid_to_default_when_pending_else_to_null": "(status = 'pending') = (ready_xid IS NOT NULL)",
     "set_lock_expires_at_when_running": "status <> 'running' OR lock_expires_at IS NOT NULL",
     "set_finished_at_when_a_job_ends": f"finished_at IS NOT NULL OR status = ANY ('{UNFINISHED}'::text[])",
     "only_a_worker_may_block_a_job": "status <> 'blocked' OR blocked_on IS NOT NULL",
-    "priority_must_be_from_minus_5_to_5": "priority BETWEEN -5 AND 5",
-    "max_attempts_must_be_at_least_1": "max_attempts > 0",
-    "names_must_be_1_to_255_characters": "length(actor) BETWEEN 1 AND 255 AND length(queue) BETWEEN 1 AND 255",
-    "payload_and_metadata_must_be_objects": "jsonb_typeof(payload) = 'object' AND jsonb_typeof(metadata) = 'object'",
-    "scheduled_at_must_be_finite": "scheduled_at BETWEEN '0002-01-01Z' AND '9998-01-01Z'",
     "set_resolved_to_false_to_get_the_actors_options": "NOT resolved OR num_nulls(queue, priority, max_attempts) = 0",
+}
+# A table's checks are parsed anew by every statement, which made claims a tenth slower. A domain's are not, and run
+# only for the columns that are written. Each has its base type, its check, and its columns of `jobs`.
+DOMAINS = {
+    "taskq_status": ('text COLLATE "C"', "status_must_be_a_known_one", f"VALUE = ANY ('{STATUSES}'::text[])", "status"),
+    "taskq_priority": ("smallint", "priority_must_be_from_minus_5_to_5", "VALUE BETWEEN -5 AND 5", "priority"),
+    "taskq_attempts": ("integer", "max_attempts_must_be_at_least_1", "VALUE > 0", "max_attempts"),
+    "taskq_name": (
+        'text COLLATE "C"',
+        "names_must_be_1_to_255_characters",
+        "length(VALUE) BETWEEN 1 AND 255",
+        "actor queue",
+    ),
+    "taskq_object": (
+        "jsonb",
+        "payload_and_metadata_must_be_objects",
+        "jsonb_typeof(VALUE) = 'object'",
+        "payload metadata",
+    ),
+    "taskq_time": (
+        "timestamptz",
+        "scheduled_at_must_be_finite",
+        "VALUE BETWEEN '0002-01-01Z' AND '9998-01-01Z'",
+        "scheduled_at",
+    ),
 }
 SCHEDULE_CHECKS = {
     "next_fire_at_must_be_finite": "next_fire_at BETWEEN '1970-01-01Z' AND '9000-01-01Z'",
@@ -64,6 +83,12 @@ STORAGE = {"jobs": VACUUM, **dict.fromkeys(("workers", "rate_buckets", "cron_sch
 
 def column(name: str, kind: Any, default: str | None = None, **options: Any) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False, server_default=sa.text(default) if default else None, **options)
+
+
+def execute(op: Operations, schema: str, statement: str) -> None:
+    """`{schema}` stands for the schema's name."""
+    quoted = {"owner": '"' + schema.replace('"', '""') + '"'}
+    op.execute(sa.DDL(statement.replace("{schema}", "%(owner)s"), quoted))  # type: ignore[no-untyped-call]
 
 
 def upgrade(op: Operations, schema: str) -> None:
@@ -105,6 +130,11 @@ def upgrade(op: Operations, schema: str) -> None:
         *(sa.CheckConstraint(condition, name=name) for name, condition in JOB_CHECKS.items()),
         schema=schema,
     )
+    retyped = []
+    for domain, (base, check, condition, columns) in DOMAINS.items():
+        execute(op, schema, f"CREATE DOMAIN {{schema}}.{domain} AS {base} CONSTRAINT {check} CHECK ({condition})")
+        retyped += [f"ALTER {name} TYPE {{schema}}.{domain}" for name in columns.split()]
+    execute(op, schema, f"ALTER TABLE {{schema}}.jobs {', '.join(retyped)}")
 
     def index_jobs(name: str, where: str, *keys: str, unique: bool = False) -> None:
         columns = [sa.text(key) for key in keys]
@@ -275,8 +305,7 @@ def upgrade(op: Operations, schema: str) -> None:
         prefixes=["UNLOGGED"],
     )
     for table, storage in STORAGE.items():
-        quoted = {"owner": '"' + schema.replace('"', '""') + '"'}
-        op.execute(sa.DDL(f"ALTER TABLE %(owner)s.{table} SET ({storage})", quoted))  # type: ignore[no-untyped-call]
+        execute(op, schema, f"ALTER TABLE {{schema}}.{table} SET ({storage})")
 
 
 def downgrade(op: Operations, schema: str) -> None:
@@ -295,3 +324,5 @@ def downgrade(op: Operations, schema: str) -> None:
         "jobs",
     ):
         op.drop_table(table, schema=schema)
+    for domain in DOMAINS:
+        execute(op, schema, f"DROP DOMAIN {{schema}}.{domain}")

@@ -1,7 +1,7 @@
 """Reading jobs for people, a bounded stretch of an index at a time, however large the table."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -9,7 +9,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from taskq_sa._core import filters
+from taskq_sa._core import filters, session
 from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Row, age, const, hidden, param, values
 from taskq_sa._core.tables import Tables
 from taskq_sa.errors import InvalidArgument
@@ -44,13 +44,7 @@ def page(
     conn: sa.Connection, t: Tables, status: str | None, conditions: Sequence[Expression], cursor: str | None, limit: int
 ) -> Page:
     """Up to `limit` matches among the next `WINDOW` jobs with that status, in the order of its index."""
-    where, keys, backward = _walk(t, status)
-    if cursor is not None:
-        position = sa.tuple_(
-            *(sa.literal(v, sa.Text).cast(_plain(k)) for v, k in zip(_parsed(cursor, keys), keys, strict=True))
-        )
-        where.append(sa.tuple_(*keys) < position if backward else sa.tuple_(*keys) > position)
-    order = [key.desc() if backward else key for key in keys]
+    where, keys, order = _from_cursor(t, status, cursor)
     matches = func.coalesce(sa.and_(sa.true(), *conditions), sa.false()).label("matches")
     named = [key.label(f"key{n}") for n, key in enumerate(keys)]
     window = sa.select(t.jobs.c.id, matches, *named).where(*where).order_by(*order).limit(WINDOW).subquery()
@@ -62,6 +56,14 @@ def page(
     if len(rows) > limit:
         return Page([each[0] for each in rows[:limit]], rows[limit - 1][2])
     return Page([each[0] for each in rows if each[1]], rows[-1][2] if rows and rows[-1][3] else None)
+
+
+def rest(conn: sa.Connection, t: Tables, where: Mapping[str, Any], cursor: str, limit: int) -> list[str]:
+    """The matches past a cursor, with no bound, by whichever plan the server likes. Needs a transaction."""
+    session.configure(conn, {"jit": "off"}, local=True)
+    past, _, order = _from_cursor(t, where.get("status") and where["status"].lower(), cursor)
+    rows = sa.select(t.jobs.c.id.cast(sa.Text)).where(*past, *filters.conditions(t, where))
+    return list(conn.scalars(rows.order_by(*order).limit(limit)))
 
 
 def summaries(conn: sa.Connection, t: Tables, ids: list[str]) -> list[Row]:
@@ -136,6 +138,17 @@ def bucket(conn: sa.Connection, t: Tables, start: datetime, end: datetime) -> Bu
     longest = sa.select(func.extract("epoch", func.max(some.c.wait)).cast(sa.Double)).scalar_subquery()
     found = conn.execute(sa.select(*counts, func.greatest(longest, 0)), values(start=start, end=end))
     return Bucket._make(found.one())
+
+
+def _from_cursor(t: Tables, status: str | None, cursor: str | None) -> tuple[list[Expression], ...]:
+    where, keys, backward = _walk(t, status)
+    if cursor is not None:
+        position = sa.tuple_(
+            *(sa.literal(v, sa.Text).cast(_plain(k)) for v, k in zip(_parsed(cursor, keys), keys, strict=True))
+        )
+        where.append(sa.tuple_(*keys) < position if backward else sa.tuple_(*keys) > position)
+    order = [key.desc() if backward else key for key in keys]
+    return where, keys, list(order)
 
 
 def _walk(t: Tables, status: str | None) -> tuple[list[Expression], list[Expression], bool]:

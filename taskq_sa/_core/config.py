@@ -1,6 +1,7 @@
 """What actors declare and operators set: caps, rates, pauses and moves."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
@@ -9,7 +10,8 @@ import sqlalchemy as sa
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB, insert
 
-from taskq_sa._core import control
+from taskq_sa._core import control, session
+from taskq_sa._core.filters import has_status
 from taskq_sa._core.sql import NOW, STAMP, Expression, Select, among_ids, const, id_list, json_rows, values
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.options import DEFAULTS
@@ -67,12 +69,15 @@ def actors(conn: sa.Connection, t: Tables) -> list[ActorConfig]:
 
 
 def queues(conn: sa.Connection, t: Tables) -> list[QueueInfo]:
-    """Those that have unfinished jobs, settings, a registered actor or a live worker."""
+    """Those that have unfinished jobs, settings, a registered actor or a live worker. Needs a transaction."""
+    session.configure(conn, {"enable_seqscan": "off", "jit": "off"}, local=True)  # Most rows are of finished jobs.
     job, worker, set_by_operator = t.jobs.c, t.workers.c, rules(conn, t)
     statuses: tuple[str, ...] = (*WAITING, "running")
     name = func.coalesce(job.queue, const(DEFAULTS["queue"]))
-    counts = sa.select(name, *(func.count().filter(job.status == status) for status in statuses))
-    depths = {row[0]: row[1:] for row in conn.execute(counts.where(job.status.in_(statuses)).group_by(name))}
+    depths: dict[str, dict[str, Any]] = defaultdict(lambda: dict.fromkeys(statuses, 0))
+    counts = (sa.select(name, const(s), func.count()).where(has_status(t, s)).group_by(name) for s in statuses)
+    for queue, status, jobs in conn.execute(sa.union_all(*counts)):
+        depths[queue][status] = jobs
     served = [
         queue for queues in conn.scalars(sa.select(worker.queues).where(worker.expires_at > NOW)) for queue in queues
     ]
@@ -81,7 +86,7 @@ def queues(conn: sa.Connection, t: Tables) -> list[QueueInfo]:
         QueueInfo(
             queue=queue,
             **set_by_operator.queues.get(queue, QueueRules())._asdict(),
-            **dict[str, Any](zip(statuses, depths.get(queue, [0] * len(statuses)), strict=True)),
+            **depths[queue],
             live_workers=served.count(queue),
         )
         for queue in sorted({*depths, *served, *declared, *set_by_operator.queues})

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -58,6 +59,24 @@ def search(
         ids, cursor = ids + page.ids, page.cursor
         if cursor is None or len(ids) == limit or time.monotonic() >= give_up:
             return browse.Page(ids, cursor)
+
+
+def search_all(db: Database, where: Mapping[str, Any], limit: int) -> list[Row]:
+    """However long it takes. Several statuses are each read by their own index, and merged by time."""
+    t, rows = db.tables, list[Row]()
+    statuses = _checks.names("status", where.get("status") or [])
+    for given in [{**where, "status": status} for status in statuses] or [dict(where)]:
+        ids, cursor = search(db, given, None, limit, budget=0)
+        if cursor is not None and len(ids) < limit:  # Matches are rare, so one scan beats a walk of the index.
+            ids += db.run(partial(browse.rest, t=t, where=given, cursor=cursor, limit=limit - len(ids)), atomic=True)
+        rows += db.run(partial(browse.summaries, t=t, ids=ids))
+    return sorted(rows, key=moment, reverse=True)[:limit] if statuses[1:] else rows
+
+
+def moment(row: Row) -> datetime:
+    """The time that says most about a job with its status."""
+    at: datetime = row.finished_at or (row.status == "running" and row.started_at) or row.scheduled_at
+    return at
 
 
 def story(db: Database, job_id: object) -> Story:

@@ -1,7 +1,7 @@
 """Recording metrics into the application's providers. Nothing here sets a global one."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ from taskq_sa._telemetry.catalogue import ALL, LABEL_LIMITS, OTHER, Metric
 Labels = tuple[str, ...]
 Series = Mapping[Labels, float]
 Reader = Callable[[], Series | float | None]  # A lone number is a series without labels, and None is no series.
+WriteMany = Callable[[Iterable[float], Mapping[str, str]], None]
 
 SCOPE = "taskq_sa"
 
@@ -24,6 +25,7 @@ class _Instruments:
     def __init__(self, meter: metrics.Meter) -> None:
         self.owners: set[Metrics] = set()
         self.write: dict[str, Callable[[float, Mapping[str, str]], None]] = {}
+        self.write_many: dict[str, WriteMany] = {}  # Where there is a cheaper way than one by one.
         for metric in ALL.values():
             name, unit = metric.instrument
             if metric.kind == "counter":
@@ -58,6 +60,10 @@ def _instruments(provider: MeterProvider | None) -> _Instruments:
         return _by_provider[key]
 
 
+def write_in_bulk(provider: MeterProvider, metric: Metric, write: WriteMany) -> None:
+    _instruments(provider).write_many[metric.name] = write
+
+
 def is_real(provider: object) -> bool:
     """The API's own providers, the stand-ins for a global one among them, record nothing."""
     return not type(provider).__module__.startswith(("opentelemetry.metrics", "opentelemetry.trace"))
@@ -67,25 +73,29 @@ class Metrics:
     """One worker's or exporter's. Among the providers, None stands for the global one."""
 
     def __init__(self, schema: str, providers: Iterable[MeterProvider | None] = (None,)) -> None:
-        self._schema, self._providers = schema, list(providers)
-        self._instruments = list(dict.fromkeys(map(_instruments, self._providers)))
+        self._schema = schema
+        self._instruments = {_instruments(provider): provider for provider in providers}
         self._readers: dict[str, Reader] = {}
         self._seen: dict[str, set[str]] = {label: set() for label in LABEL_LIMITS}
 
     @property
     def is_on(self) -> bool:
         """If not, what is costly to measure can be left out."""
-        return any(is_real(provider or metrics.get_meter_provider()) for provider in self._providers)
+        return any(is_real(provider or metrics.get_meter_provider()) for provider in self._instruments.values())
 
     def add(self, metric: Metric, value: float, *labels: str) -> None:
         """To a counter or a histogram."""
         self.add_each(metric, [value], *labels)
 
-    def add_each(self, metric: Metric, values: Iterable[float], *labels: str) -> None:
-        attributes, writers = self._attributes(metric, labels), [each.write[metric.name] for each in self._instruments]
-        for value in values:
-            for write in writers:
-                write(value, attributes)
+    def add_each(self, metric: Metric, values: Sequence[float], *labels: str) -> None:
+        attributes = self._attributes(metric, labels)
+        for instruments, provider in self._instruments.items():
+            if write_many := instruments.write_many.get(metric.name):
+                write_many(values, attributes)
+            elif is_real(provider or metrics.get_meter_provider()):
+                write = instruments.write[metric.name]
+                for value in values:
+                    write(value, attributes)
 
     def seed(self, metric: Metric, *labels: str) -> None:
         """A counter that began at 1 would show no rate for its first event."""

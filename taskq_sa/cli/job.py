@@ -46,22 +46,22 @@ def job() -> None:
 @options.with_client
 def list_jobs(client: Client, limit: int, as_json: bool, **given: Any) -> None:
     """The newest jobs. Given one status: those that ended last, or that are next in line."""
-    from taskq_sa._core import browse, cron, reads
-    from taskq_sa._health.jobs import by_index, search
+    from taskq_sa._core import cron, reads
+    from taskq_sa._health.jobs import moment, search_all
 
     db = client._operations.db
-    page = search(db, _where(given), None, limit)
+    found = search_all(db, _where(given), limit + 1)
+    rows, now = found[:limit], db.run(cron.clock)
     if as_json:
-        return listing.show_json(by_index(db, lambda conn: reads.exactly(conn, db.tables, page.ids)))
-    rows, now = by_index(db, lambda conn: (browse.summaries(conn, db.tables, page.ids), cron.clock(conn)))
+        return listing.show_json(db.run(lambda conn: reads.exactly(conn, db.tables, [row.id for row in rows])))
     columns: listing.Columns = {
         **dict.fromkeys(("id", "actor", "queue", "status")),
         "attempt": lambda row: f"{row.attempt}/{row.max_attempts or '-'}",
-        "when": lambda row: relative(_moment(row), now),
+        "when": lambda row: relative(moment(row), now),
         "error": lambda row: row.error_class and f"{row.error_class}: {row.error_message or ''}"[:60],
     }
     listing.show(rows, columns, as_json=False, if_empty="No job matches.")
-    if page.cursor:
+    if found[limit:]:
         click.echo(f"These are the first {limit:,}; --limit shows more.", err=True)
 
 
@@ -192,10 +192,6 @@ def _all(client: Client, verb: str, done: str, yes: bool, dry_run: bool, **given
     with click.progressbar(length=total, show_pos=True, file=sys.stderr) as bar:
         changed = operations.change_all(action, where, None, bar.update)
     click.echo(f"{done} {counted(changed, 'job')}.")
-
-
-def _moment(row: Any) -> Any:
-    return row.finished_at or (row.started_at if row.status == "running" else row.scheduled_at)
 
 
 def _progress(seen: Job) -> str:

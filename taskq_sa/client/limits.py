@@ -30,7 +30,7 @@ class Limits:
         self._db, self._tables, self._hints = db, db.tables, hints
 
     def queues(self) -> list[QueueInfo]:
-        return self._db.run(lambda conn: config.queues(conn, self._tables))
+        return self._db.run(lambda conn: config.queues(conn, self._tables), atomic=True)
 
     def actors(self) -> list[ActorConfig]:
         return self._db.run(lambda conn: config.actors(conn, self._tables))

@@ -70,10 +70,10 @@ class Chore:
         """From any thread. It does not cut short the rest after a failure."""
         self._is_hurried = True
 
-    def begin(self) -> None:
+    def begin(self, after: float = 0.0) -> None:
         """This worker takes the chore on, perhaps after another has had it for a long time."""
         self.began, self.succeeded = Stamp.now(), None
-        self._due_at = -math.inf
+        self._due_at = self.began.monotonic + after
         self.rewind()
 
     def run(self, link: Link) -> None:

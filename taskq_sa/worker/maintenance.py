@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from taskq_sa.worker.runtime import Runtime
 
 _NAMES = {timers.DELAY: PROMOTION, timers.LEASE: "expired_locks", timers.DEADLINE: "deadline_exceeded"}
+_HEAD_START = 5  # In sweep intervals.
 _SHORTEST_REST = 0.02  # Jobs that fall due close together share a pass.
 
 
@@ -59,7 +60,8 @@ class Maintenance(Repeater):
                 Chore(_NAMES[timer], partial(self._sweep, timer, sweep), self._interval, size, metrics, sweep.rewind)
             )
         chores.append(Chore(GATES, runtime.waker.sweep, settings.sweep_interval, size, metrics))
-        chores += retention.chores(t, settings, metrics) + samplers.chores(settings, metrics)
+        self._unhurried = retention.chores(t, settings, metrics)
+        chores += self._unhurried + samplers.chores(settings, metrics)
         self.chores = {chore.name: chore for chore in chores}
 
     @property
@@ -119,9 +121,11 @@ class Maintenance(Repeater):
         self._stand_at = self._began + lease / 4 if leads else time.monotonic() + self._election_interval
         if leads != self._was_elected:
             log(logging.INFO, "leader.elected" if leads else "leader.deposed", worker_id=runtime.profile.id)
+            # A new leader's first moments go to the jobs that wait, unless it may be gone by then.
+            head_start = 0 if runtime.until_idle else _HEAD_START * runtime.settings.sweep_interval
             for chore in self.chores.values():
                 if chore.name != CRON:
-                    chore.begin()
+                    chore.begin(head_start if chore in self._unhurried else 0)
         self._was_elected = leads
 
     def _sweep(self, timer: timers.Timer, sweep: DueSweep, link: Link, size: int) -> float:

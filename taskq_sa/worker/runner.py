@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -165,8 +165,13 @@ def _traced(work: Callable[[], Outcome], run: Run, tracer: Tracer) -> Outcome:
 
 @contextmanager
 def _span(run: Run, tracer: Tracer) -> Iterator[None]:
-    job = run.claimed
-    with traces.processing(tracer, job.id, job.actor, job.queue, job.attempt, job.options) as span:
+    """An application's sampler or processor may raise, and the job must run and end all the same."""
+    job, stack, span = run.claimed, ExitStack(), None
+    with suppress(Exception):
+        span = stack.enter_context(traces.processing(tracer, job.id, job.actor, job.queue, job.attempt, job.options))
+    try:
         yield
-        if run.ended and run.ended.failure not in (None, UNCOMMITTED):
-            traces.failed(span, run.ended.failure.error_class)
+    finally:
+        with suppress(Exception), stack:
+            if span and run.ended and run.ended.failure not in (None, UNCOMMITTED):
+                traces.failed(span, run.ended.failure.error_class)

@@ -55,7 +55,7 @@ from taskq_sa.worker.waker import Waker
 from taskq_sa.worker.watchdog import TICK, Watchdog
 from taskq_sa.worker.writer import Writer
 
-_START_PATIENCE = 5.0
+_START_PATIENCE, _HEAD_START = 5.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Runtime:
         )
         self.claimant = Claimant(me, list(plan.actors), settings.lock_lease)
         self.stopping = self.is_serving = False
-        self._is_isolated = self._until_idle = False
+        self._is_isolated = self.until_idle = False
         self._loop = asyncio.get_running_loop()
         self._ticked_at = 0.0
 
@@ -143,13 +143,15 @@ class Runtime:
 
     async def serve(self, until_idle: bool) -> None:
         """Work until `stop`. Then: stop claiming, resign, drain, interrupt, write outcomes, stop the heartbeat."""
-        self._until_idle = until_idle
+        self.until_idle = until_idle
         self.watchdog.start()
         self._tick()
         self.meters.start()
         chores.publish(self.metrics, self.maintenance.chores.values(), lambda: self.maintenance.duties)
-        self.heartbeat.start()
-        self.maintenance.start()
+        # Their set-up would compete with the first claim's for the GIL, and later fits in the waits between claims.
+        head_start = min(_HEAD_START, self.settings.heartbeat_interval / 4)
+        self.heartbeat.start(head_start)
+        self.maintenance.start(0 if until_idle else head_start)
         self.is_serving = True
         tasks = [asyncio.create_task(self.writer.run(), name="taskq-writer")]
         tasks[0].add_done_callback(self._writer_ended)
@@ -188,7 +190,7 @@ class Runtime:
         self.claimer.room.set()
         if any(change.delay == 0 and change.status != "succeeded" for change in changes):
             self.claimer.wake()  # It is pending again, or may have an `on_failure`.
-        elif self._until_idle and not self.ledger.runs:
+        elif self.until_idle and not self.ledger.runs:
             self.claimer.wake()
         if any(0 < change.delay < self.settings.sweep_interval for change in changes):
             self.maintenance.hurry(chores.PROMOTION)

@@ -80,8 +80,9 @@ class Repeater:
     def last_step(self) -> None:
         """The thread is about to end."""
 
-    def start(self) -> None:
-        run = partial(engines.run_in_this_thread, self.link.engine, self._repeat)
+    def start(self, after: float) -> None:
+        """The first step comes after that many seconds, or when it is woken."""
+        run = partial(engines.run_in_this_thread, self.link.engine, partial(self._repeat, after))
         threading.Thread(target=run, name=f"taskq-{self.name}", daemon=True).start()
 
     def wake(self) -> None:
@@ -96,7 +97,8 @@ class Repeater:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._ended.wait(), patience)
 
-    def _repeat(self) -> None:
+    def _repeat(self, after: float) -> None:
+        self._woken.wait(after)
         while not self._stopping:
             self._woken.clear()
             try:
