@@ -223,6 +223,17 @@ def test_a_step_runs_once_and_a_job_completes_with_the_applications_rows(site):
     all_succeed(site, 2 * OFTEN)
 
 
+def test_progress_is_watched_and_jobs_are_listed_behind_the_pooler(pooled):
+    @actor
+    def reports():
+        current_job().progress(1, "done")
+
+    handle = pooled.client.enqueue(reports.job())
+    pooled.start_worker(reports, **BRISK)
+    for command, words in ((["watch", str(handle.id)], "100% done"), (["list", "--status=succeeded"], "reports")):
+        assert words in CliRunner().invoke(main, ["job", *command], env=pooled.environment()).output
+
+
 @pytest.mark.parametrize("driver", ["psycopg"])
 def test_a_hosts_alembic_revision_migrates_behind_the_pooler(pooled):
     with pooled.engine.connect() as conn:

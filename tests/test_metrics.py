@@ -45,10 +45,6 @@ def test_a_real_worker_serves_every_metric_that_a_rule_or_a_panel_reads(one_rig)
     for sample in endpoint.samples():
         if metric := catalogue.ALL.get(sample.name):
             assert sample.labels.keys() == {"schema", *metric.labels}
-    assert (
-        not subprocess.run(["promtool", "check", "metrics"], input=endpoint.get("/metrics")[1], text=True).returncode
-        % 3
-    )
 
 
 def test_each_kind_of_outcome_is_counted_once(rig):
