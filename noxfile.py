@@ -47,7 +47,7 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests, on an embedded server unless TASKQ_TEST_DATABASE_URL is set. Arguments after -- go to pytest."""
-    session.run("pytest", "-n", "3", *session.posargs)
+    session.run("pytest", "-n", "3", "--dist", "worksteal", *session.posargs)
 
 
 @nox.session(default=False)
@@ -65,6 +65,7 @@ def matrix(session: nox.Session, py: str, sa: str, pg: str) -> None:
     session.run(python, "-c", f"import sqlalchemy; assert sqlalchemy.__version__.startswith('{sa}.')")
 
     arguments = [word for word in session.posargs if word != "--full"]
+    options = ["-n", "3", "--all-drivers"]
     selection = [] if "--full" in session.posargs else ["-m", "core"]
     with find_postgres(session, pg) as installation:
         env = {
@@ -74,7 +75,7 @@ def matrix(session: nox.Session, py: str, sa: str, pg: str) -> None:
             "TASKQ_TEST_POSTGRES": installation,
             "TASKQ_TEST_POSTGRES_VERSION": pg,
         }
-        session.run(python, "-m", "pytest", "-p", "tests.support.matrix", "-n", "3", *selection, *arguments, env=env)
+        session.run(python, "-m", "pytest", "-p", "tests.support.matrix", *options, *selection, *arguments, env=env)
 
 
 def find_python(session: nox.Session, version: str) -> str:

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import zlib
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -21,6 +22,30 @@ settings.load_profile("seeded")
 gc.set_threshold(10_000, 10, 10)
 
 GIVEN_URL = os.environ.get("TASKQ_TEST_DATABASE_URL")
+
+
+# Their tests take seconds each, and are about processes and timing more than about drivers.
+ONE_DRIVER_EACH = """
+    admin cancel cron debounce doctor limits limits_order maintenance metrics outages recovery runtime_control
+    stopping timeouts traces_and_logs watchdog
+"""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-drivers", action="store_true", help="Run the slow tests on every driver too.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The slow tests of a file take turns at the drivers."""
+
+    def sits_out(item):
+        driver = getattr(item, "callspec", None) and item.callspec.params.get("driver")
+        turn = DRIVERS[zlib.crc32(item.originalname.encode()) % len(DRIVERS)]
+        return item.path.stem.removeprefix("test_") in ONE_DRIVER_EACH.split() and driver not in (None, turn)
+
+    if not config.getoption("all_drivers"):
+        config.hook.pytest_deselected(items=list(filter(sits_out, items)))
+        items[:] = [item for item in items if not sits_out(item)]
 
 
 def make_logins_cheap(url):

@@ -41,8 +41,8 @@ def pretend_worker(rig, queues="{default}", leads=True):
     rig.drain(noop)
     worker = rig.value(
         "INSERT INTO {s}.workers (id, hostname, pid, queues, actors, labels, concurrency, locked_jobs, stalls,"
-        " last_seen_at, expires_at) VALUES (gen_random_uuid(), 'web', 7, :queues, '{\"noop\": \"m\"}', '{}', 1, '{}',"
-        " '[]', now(), now() + interval '1 h') RETURNING id",
+        " started_at, last_seen_at, expires_at) VALUES (gen_random_uuid(), 'web', 7, :queues, '{\"noop\": \"m\"}', '{}', 1, '{}',"
+        " '[]', now() - interval '1 h', now(), now() + interval '1 h') RETURNING id",
         queues=queues,
     )
     if leads:
@@ -51,7 +51,7 @@ def pretend_worker(rig, queues="{default}", leads=True):
 
 def test_a_healthy_queue_has_no_problem(rig):
     rig.start_worker(noop, schedules=[Schedule("s", "@hourly", noop.job())])
-    rig.client.enqueue(noop.job()).result(timeout=20)
+    rig.client.enqueue(noop.job(), delay=0.01).result(timeout=20)
     rig.client.enqueue(noop.job(), delay=3600, queue="later")
     result = run(rig)
     assert (result.exit_code, result.output) == (0, "No problem was found, in 14 checks.\n")

@@ -20,7 +20,7 @@ def measure(database_url, tmp_path, monkeypatch):
         yield lambda analyzed: buffers.measure(rig.url, rig.schema, JOBS, BACKLOG, analyzed)
 
 
-@pytest.mark.parametrize("analyzed", buffers.STATISTICS)
+@pytest.mark.parametrize("analyzed", ["empty", "finished"])  # The two extremes. The benchmark has all four.
 def test_no_operation_grows_with_the_history(measure, analyzed):
     result = measure(analyzed)
     assert result["finished"] >= JOBS

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Literal
 
@@ -24,6 +24,7 @@ PATIENCE = 60.0
 # In multiples of the patience.
 _LONG_WAIT, _LONG_PIN, _LATELY, _RUNS_SINCE = 15, 10, 10, 1440
 _NEAR = 0.8
+_FIRST_ELECTION = timedelta(seconds=3)
 _MANY_DEAD_ROWS, _MANY_TRANSACTIONS, _MANY_STALLS = 50_000, 1_000_000, 3
 
 
@@ -88,9 +89,13 @@ def findings(patient: Patient) -> list[Finding]:
 def _leader(p: Patient) -> Said:
     if not p.live:
         yield True, "no worker is running, so there is no leader and no job runs", "start one with `taskq worker`"
-    elif not any(worker.is_leader for worker in p.live):
+    elif not any(worker.is_leader for worker in p.live) and p.link.run(cron.clock) > _elected_by(p.live):
         advice = "unless one has just stopped, look for a session that holds a lock on maintenance_leader"
         yield True, f"there is no leader among {counted(len(p.live), 'live worker')}, so no sweep runs", advice
+
+
+def _elected_by(live: list[WorkerInfo]) -> datetime:
+    return min(worker.started_at for worker in live) + _FIRST_ELECTION
 
 
 def _workers(p: Patient) -> Said:

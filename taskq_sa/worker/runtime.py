@@ -149,7 +149,7 @@ class Runtime:
         self.meters.start()
         chores.publish(self.metrics, self.maintenance.chores.values(), lambda: self.maintenance.duties)
         # Their set-up would compete with the first claim's for the GIL, and later fits in the waits between claims.
-        head_start = min(_HEAD_START, self.settings.heartbeat_interval / 4)
+        head_start = min(_HEAD_START, self.settings.heartbeat_interval / 4, self.settings.sweep_interval / 4)
         self.heartbeat.start(head_start)
         self.maintenance.start(0 if until_idle else head_start)
         self.is_serving = True
