@@ -41,7 +41,8 @@ def pretend_worker(rig, queues="{default}", leads=True):
     rig.drain(noop)
     worker = rig.value(
         "INSERT INTO {s}.workers (id, hostname, pid, queues, actors, labels, concurrency, locked_jobs, stalls,"
-        " started_at, last_seen_at, expires_at) VALUES (gen_random_uuid(), 'web', 7, :queues, '{\"noop\": \"m\"}', '{}', 1, '{}',"
+        " started_at, last_seen_at, expires_at)"
+        " VALUES (gen_random_uuid(), 'web', 7, :queues, '{\"noop\": \"m\"}', '{}', 1, '{}',"
         " '[]', now() - interval '1 h', now(), now() + interval '1 h') RETURNING id",
         queues=queues,
     )
