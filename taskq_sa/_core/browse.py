@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from taskq_sa._core import filters, session
-from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Row, age, const, hidden, param, values
+from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Row, age, const, hidden, in_seconds, param, values
 from taskq_sa._core.tables import Tables
 from taskq_sa.errors import InvalidArgument
 from taskq_sa.models import TERMINAL
@@ -135,7 +135,7 @@ def bucket(conn: sa.Connection, t: Tables, start: datetime, end: datetime) -> Bu
         job.status == const("succeeded"), *inside
     )
     some = waits.order_by(job.finished_at).limit(_WAITS_A_BUCKET).subquery()
-    longest = sa.select(func.extract("epoch", func.max(some.c.wait)).cast(sa.Double)).scalar_subquery()
+    longest = sa.select(in_seconds(func.max(some.c.wait))).scalar_subquery()
     found = conn.execute(sa.select(*counts, func.greatest(longest, 0)), values(start=start, end=end))
     return Bucket._make(found.one())
 

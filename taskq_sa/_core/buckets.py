@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import insert
 
-from taskq_sa._core.sql import NOW, Select, array, const, json_rows, param, values
+from taskq_sa._core.sql import NOW, Select, array, const, in_seconds, json_rows, param, values
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.buckets import Bucket
 
@@ -53,7 +53,7 @@ def _write(t: Tables) -> sa.Insert:
 
 @cache
 def _hold(t: Tables) -> sa.Insert:
-    until = func.extract("epoch", NOW).cast(sa.Double) + param("seconds", sa.Double)
+    until = in_seconds(NOW) + param("seconds", sa.Double)
     zero = const(0)
     new = insert(t.buckets).values(gate=param("gate", sa.Text), tokens=zero, at=zero, full_at=zero, held_until=until)
     later = func.greatest(t.buckets.c.held_until, new.excluded.held_until)

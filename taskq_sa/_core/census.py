@@ -9,7 +9,20 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from taskq_sa._core import claim, landmarks
-from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Select, age, array, const, hidden, interval, param, values
+from taskq_sa._core.sql import (
+    NOW,
+    TIMESTAMP,
+    Expression,
+    Select,
+    age,
+    array,
+    const,
+    hidden,
+    in_seconds,
+    interval,
+    param,
+    values,
+)
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.claim_cursor import Range
 
@@ -173,7 +186,7 @@ def _count(t: Tables, scheduled: bool) -> Select:
 def _ended(t: Tables) -> Select:
     job = t.jobs.c
     lately = job.status == param("status", sa.Text), job.finished_at > NOW - interval(param("seconds", sa.Double))
-    took = func.extract("epoch", job.finished_at - job.started_at).cast(sa.Double).label("took")
+    took = in_seconds(job.finished_at - job.started_at).label("took")
     row = sa.select(job.actor, job.error_class, took).where(*lately).order_by(job.finished_at.desc())
     some = row.limit(_LIMIT).subquery().c
     timed_out = func.count().filter(some.error_class == const("JobTimeout"))

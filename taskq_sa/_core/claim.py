@@ -20,6 +20,7 @@ from taskq_sa._core.sql import (
     among,
     array,
     const,
+    in_seconds,
     interval,
     key_bytes,
     microseconds,
@@ -93,7 +94,7 @@ def started(t: Tables, update: sa.Update) -> sa.Update:
     """Makes an update of pending jobs into their claim, which returns the fields of `Claimed`."""
     job = t.jobs.c
     given: dict[str, Expression] = {name: job[name].cast(sa.Text) for name in ("id", "payload", "metadata", "options")}
-    given["seconds_left"] = func.extract("epoch", job.deadline_at - NOW).cast(sa.Double)
+    given["seconds_left"] = in_seconds(job.deadline_at - NOW)
     return update.values(
         status=const("running"),
         ready_xid=sa.null(),

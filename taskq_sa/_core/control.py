@@ -18,7 +18,6 @@ from taskq_sa._policy.outcomes import CANCEL_ASKED, Change
 from taskq_sa.models import WAITING
 
 BATCH = 1000
-_LOCK_TIMED_OUT = "55P03"
 
 
 class Changed(NamedTuple):
@@ -131,7 +130,7 @@ def _without_waiting(conn: sa.Connection) -> Iterator[None]:
     try:
         yield
     except sa.exc.DBAPIError as error:
-        if session.sqlstate(error) != _LOCK_TIMED_OUT:
+        if session.sqlstate(error) != session.LOCK_TIMEOUT:
             raise
     session.configure(conn, {"lock_timeout": usual}, local=True)
 

@@ -11,7 +11,22 @@ import sqlalchemy as sa
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB, Insert, insert
 
-from taskq_sa._core.sql import NOW, Expression, Row, Select, array, const, interval, json_rows, param, unlocked, values
+from taskq_sa._core.sql import (
+    NOW,
+    Expression,
+    Row,
+    Select,
+    among_ids,
+    array,
+    const,
+    id_list,
+    in_seconds,
+    interval,
+    json_rows,
+    param,
+    unlocked,
+    values,
+)
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.cron import Definition, Entry
 
@@ -84,10 +99,11 @@ def declared_by_live_workers(conn: sa.Connection, t: Tables) -> set[str]:
 
 def recent_jobs(conn: sa.Connection, t: Tables, ids: Collection[str]) -> dict[str, RecentJob]:
     job = t.jobs.c
-    seconds = func.extract("epoch", func.coalesce(job.finished_at, NOW) - job.created_at).cast(sa.Double)
+    seconds = in_seconds(func.coalesce(job.finished_at, NOW) - job.created_at)
     rows = sa.select(job.id.cast(sa.Text), seconds, job.finished_at.is_not(None))
-    among = job.id == sa.any_(array("ids", sa.Text).cast(ARRAY(sa.Uuid)))
-    return {row[0]: RecentJob(*row[1:]) for row in conn.execute(rows.where(among), values(ids=list(ids)))}
+    return {
+        row[0]: RecentJob(*row[1:]) for row in conn.execute(rows.where(among_ids(job.id)), values(ids=id_list(ids)))
+    }
 
 
 def _found(row: Row) -> Found:
@@ -108,7 +124,7 @@ def _rows(entries: Sequence[Entry], with_job: bool) -> dict[str, object]:
 @cache
 def _upcoming(t: Tables) -> Select:
     row = t.schedules.c
-    due_in = func.extract("epoch", row.due_at - NOW).cast(sa.Double)
+    due_in = in_seconds(row.due_at - NOW)
     soon = row.due_at <= NOW + interval(param("within", sa.Double))
     return (
         sa.select(row.name, due_in, row.declared.is_not(None), row.payload.is_(None)).where(soon).order_by(row.due_at)

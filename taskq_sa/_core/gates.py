@@ -28,6 +28,7 @@ from taskq_sa._core.sql import (
     const,
     hidden,
     id_list,
+    in_seconds,
     json_rows,
     microseconds,
     param,
@@ -38,7 +39,7 @@ from taskq_sa._policy.gates import DEEPEST, Line, Waiter
 from taskq_sa._policy.rules import ACTOR_CAP, LOCK, QUEUE_CAP, Rules, name_in
 
 _STRIPES = 1024  # Gates share this many locks, so that no batch can fill the server's lock table.
-_LOCK_PATIENCE, _LOCK_TIMED_OUT = "200ms", "55P03"
+_LOCK_PATIENCE = "200ms"
 
 
 class Viewer(NamedTuple):
@@ -66,7 +67,7 @@ def lock(conn: sa.Connection, t: Tables, gates: Collection[str]) -> set[str]:
         with session.savepoint(conn):
             run(_AWAIT_LOCKS, rest)
     except sa.exc.DBAPIError as error:
-        if session.sqlstate(error) != _LOCK_TIMED_OUT:
+        if session.sqlstate(error) != session.LOCK_TIMEOUT:
             raise
         taken = run(_TRY_LOCKS, rest)
         return {gate for gate in gates if stripe_of[gate] not in taken}
@@ -172,7 +173,7 @@ def _lines(t: Tables, of_locks: bool, awaited: bool) -> Select:
         .correlate_except(t.jobs)
         .lateral("line")
     )
-    now = sa.select(func.extract("epoch", NOW).cast(sa.Double)).scalar_subquery()
+    now = sa.select(in_seconds(NOW)).scalar_subquery()
     rows = source.join(held, sa.true()).outerjoin(line, sa.true())
     return sa.select(gates.c.gate, depth, now, held.c.holders, line).select_from(rows)
 

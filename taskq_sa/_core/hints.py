@@ -12,11 +12,15 @@ ALL_QUEUES = ""
 CONTROL = " control"  # A cancel or a drain. No queue's name begins with a space.
 SCHEDULES = " schedules"
 
-_NOTIFY = sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("queues", sa.Text))))
+_NOTIFY = sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("payloads", sa.Text))))
 
 
 def notify(conn: sa.Connection, t: Tables, queues: Iterable[str]) -> None:
-    conn.execute(_NOTIFY, values(channel=t.schema, queues=list(queues))).all()
+    send(conn, t.schema, queues)
+
+
+def send(conn: sa.Connection, channel: str, payloads: Iterable[str]) -> None:
+    conn.execute(_NOTIFY, values(channel=channel, payloads=list(payloads))).all()
 
 
 def listen(conn: sa.Connection, channel: str) -> None:

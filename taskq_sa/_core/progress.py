@@ -6,15 +6,13 @@ from functools import cache
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy import func
 
-from taskq_sa._core import finish
+from taskq_sa._core import finish, hints
 from taskq_sa._core.leases import Claim
-from taskq_sa._core.sql import array, by_id, const, id_list, param, values
+from taskq_sa._core.sql import by_id, const, id_list, values
 from taskq_sa._core.tables import Tables
 
 _IDS_A_NOTICE = 200  # A payload holds 8,000 bytes.
-_NOTIFY = sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("notices", sa.Text))))
 
 
 def write(conn: sa.Connection, t: Tables, worker_id: UUID, reports: Mapping[Claim, str]) -> set[str]:
@@ -34,7 +32,7 @@ def notices(ids: list[str]) -> list[str]:
 
 
 def notify(conn: sa.Connection, t: Tables, ids: list[str]) -> None:
-    conn.execute(_NOTIFY, values(channel=channel(t), notices=notices(ids))).all()
+    hints.send(conn, channel(t), notices(ids))
 
 
 @cache

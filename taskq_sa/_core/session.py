@@ -16,6 +16,8 @@ PLANNER = {
     "plan_cache_mode": "force_generic_plan",
 }
 
+LOCK_TIMEOUT = "55P03"
+
 _given = func.unnest(array("names", sa.Text), array("settings", sa.Text)).table_valued("name", "value").render_derived()
 _CONFIGURE = sa.select(func.set_config(_given.c.name, _given.c.value, param("local", sa.Boolean)))
 _IS_STANDBY = sa.select(func.pg_is_in_recovery())

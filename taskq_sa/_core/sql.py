@@ -74,9 +74,14 @@ def interval(seconds: Expression) -> Expression:
     return seconds.op("*", return_type=sa.Interval)(sa.literal_column("interval '1 s'"))
 
 
+def in_seconds(value: Expression) -> Expression:
+    """An interval, or a time as its distance from 1970."""
+    return func.extract("epoch", value).cast(sa.Double)
+
+
 def age(time: Expression) -> Expression:
     """In seconds."""
-    return func.extract("epoch", NOW - time).cast(sa.Double)
+    return in_seconds(NOW - time)
 
 
 def jobs_oid(schema: str) -> Expression:

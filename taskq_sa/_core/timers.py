@@ -7,7 +7,6 @@ from typing import NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy import func
 
 from taskq_sa._core.sql import (
     NOW,
@@ -18,6 +17,7 @@ from taskq_sa._core.sql import (
     const,
     hidden,
     id_list,
+    in_seconds,
     interval,
     param,
     values,
@@ -105,4 +105,4 @@ def _next_due_in(t: Tables, timer: Timer) -> Select:
     due = t.jobs.c[timer.column]
     soon = due > param("after", TIMESTAMP), due <= NOW + interval(param("within", sa.Double))
     first = _indexed(t, timer, due).where(*soon).limit(const(1)).scalar_subquery()
-    return sa.select(func.extract("epoch", first - NOW).cast(sa.Double))
+    return sa.select(in_seconds(first - NOW))

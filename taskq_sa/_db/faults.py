@@ -8,6 +8,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 import tenacity
 
+from taskq_sa._core.session import LOCK_TIMEOUT as LOCK_TIMEOUT
 from taskq_sa._core.session import sqlstate as sqlstate
 from taskq_sa._db import engines
 from taskq_sa.errors import ConfigurationError, DatabaseUnavailable, TaskQError
@@ -17,7 +18,6 @@ T = TypeVar("T")
 # Shutting down or starting, too many connections, a former primary, and two idle timeouts.
 _LOST = ("08", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
 _CONFLICT = ("40001", "40P01")
-LOCK_TIMEOUT = "55P03"
 _PREPARED_ELSEWHERE = ("42P05", "26000")  # A statement's name is taken, or unknown.
 _REFUSED = ("28", "3D000")
 # psycopg gives no SQLSTATE for a failed connection.

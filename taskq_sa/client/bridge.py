@@ -7,12 +7,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from opentelemetry.trace import TracerProvider
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from taskq_sa._db import engines
+from taskq_sa.client.asynchronous import AsyncClient
+from taskq_sa.client.blocking import Client
 from taskq_sa.client.database import Database
+from taskq_sa.client.operations import Operations
 from taskq_sa.settings import Settings
 
+C = TypeVar("C", Client, AsyncClient)
 T = TypeVar("T")
 
 
@@ -52,3 +57,10 @@ def database_for_jobs(source: engines.Source, settings: Settings, *, asynchronou
         database = Database(source, settings, asynchronous=asynchronous)
     database.keep_off_callers_pool()  # Jobs' own sessions may hold all of it while they wait for a step's record.
     return database
+
+
+def client_on(kind: type[C], database: Database, tracer_provider: TracerProvider | None = None) -> C:
+    """For a database that the clients' own constructors would not make."""
+    client = kind.__new__(kind)
+    client._operations = Operations(database, tracer_provider)
+    return client

@@ -15,8 +15,8 @@ from taskq_sa._core.claim import Claimant, Claimed
 from taskq_sa._policy.outcomes import Outcome
 from taskq_sa.actors import AnyActor
 from taskq_sa.client import AsyncClient, Client
+from taskq_sa.client.bridge import client_on
 from taskq_sa.client.database import Database
-from taskq_sa.client.operations import Operations
 from taskq_sa.context import Snooze
 from taskq_sa.errors import PayloadValidationError, TaskQError
 from taskq_sa.hooks import Hook
@@ -58,9 +58,7 @@ class Host(WorkerHost):
     def _make(self, kind: type[C]) -> C:
         if self._conn is None:
             return super()._make(kind)
-        client = kind.__new__(kind)
-        client._operations = Operations(InTransaction(self._conn, self._settings, asynchronous=kind is AsyncClient))
-        return client
+        return client_on(kind, InTransaction(self._conn, self._settings, asynchronous=kind is AsyncClient))
 
 
 class _Run(Run):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import flask
 from markupsafe import Markup
 
+from taskq_sa._health import jobs
 from taskq_sa._log import printable
 from taskq_sa._words import counted, relative, span
 from taskq_sa.models import STATUSES
@@ -42,6 +43,7 @@ def install(app: flask.Flask) -> None:
     app.jinja_env.finalize = _visible
     app.jinja_env.filters.update(
         counted=counted,
+        moment=jobs.moment,
         span=span,
         relative=relative,
         number="{:,}".format,

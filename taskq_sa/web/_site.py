@@ -20,9 +20,8 @@ from taskq_sa._health.backlog import Backlog, Census
 from taskq_sa._health.horizon import HorizonWatch
 from taskq_sa._health.jobs import by_index
 from taskq_sa.client import Client
-from taskq_sa.client.bridge import database_for_jobs
+from taskq_sa.client.bridge import client_on, database_for_jobs
 from taskq_sa.client.database import Database
-from taskq_sa.client.operations import Operations
 from taskq_sa.settings import client_settings, database_url
 
 T = TypeVar("T")
@@ -66,8 +65,7 @@ class Site:
         if (pid := os.getpid()) not in self._clients:
             with self._making:
                 if pid not in self._clients:
-                    client = Client.__new__(Client)
-                    client._operations = Operations(database_for_jobs(self._source, self.settings, asynchronous=False))
+                    client = client_on(Client, database_for_jobs(self._source, self.settings, asynchronous=False))
                     self._clients[pid] = client
         return self._clients[pid]
 

@@ -17,9 +17,8 @@ from taskq_sa._core.tables import tables
 from taskq_sa._db.engines import Source
 from taskq_sa._policy.outcomes import Outcome
 from taskq_sa.client import AsyncClient, Client
-from taskq_sa.client.bridge import database_for_jobs
+from taskq_sa.client.bridge import client_on, database_for_jobs
 from taskq_sa.client.database import Database
-from taskq_sa.client.operations import Operations
 from taskq_sa.client.transactions import connection_of, unwrap
 from taskq_sa.context import JobContext, JobStopped
 from taskq_sa.errors import DatabaseUnavailable, InvalidArgument
@@ -111,7 +110,5 @@ class WorkerHost:
         return (self.aclient if awaited else self.client)._operations.db
 
     def _make(self, kind: type[C]) -> C:
-        client = kind.__new__(kind)
         database = database_for_jobs(self._source, self._settings, asynchronous=kind is AsyncClient)
-        client._operations = Operations(database, self._tracer_provider)
-        return client
+        return client_on(kind, database, self._tracer_provider)
