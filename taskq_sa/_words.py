@@ -1,8 +1,10 @@
-"""Numbers and durations, as a person would say them."""
+"""Numbers, durations and times, as a person would say them."""
 
-from datetime import datetime
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+_TIME = "%Y-%m-%d %H:%M:%S"
 
 
 def counted(number: int, noun: str) -> str:
@@ -21,3 +23,14 @@ def relative(moment: datetime, now: datetime) -> str:
     if abs(seconds) < 1:
         return "now"
     return f"in {span(round(seconds))}" if seconds > 0 else f"{span(round(-seconds))} ago"
+
+
+def stamp(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):{_TIME}} UTC"
+
+
+def local_time(moment: datetime, zone: str) -> str:
+    try:
+        return f"{moment.astimezone(ZoneInfo(zone)):{_TIME}}"
+    except (LookupError, ValueError, OSError):  # This host lacks the zone.
+        return stamp(moment)

@@ -207,7 +207,7 @@ def _count(least: int, most: int) -> Callable[[str, object], int]:
 
 def _period(field: str, value: object) -> float:
     period = _checks.seconds(field, value, positive=True)
-    if period > 7 * 86400:  # PostgreSQL's timeouts are 32-bit milliseconds.
+    if period > 7 * _DAY:  # PostgreSQL's timeouts are 32-bit milliseconds.
         raise InvalidArgument(f"{field} must be at most 7 days, not {_checks.shown(value)}")
     return period
 

@@ -16,6 +16,7 @@ from taskq_sa._core.claim import Claimant
 from taskq_sa._core.tables import tables
 from taskq_sa._db.link import Link
 from taskq_sa._policy.outcomes import Outcome
+from taskq_sa._telemetry.metrics import Metrics
 from taskq_sa.settings import worker_settings
 from taskq_sa.worker.admission import Admission
 from taskq_sa.worker.config import Config
@@ -75,7 +76,7 @@ class PretendWorker:
     """Takes a worker's steps one at a time. It wakes only when told to, so that others can come in between."""
 
     def __init__(self, link, t):
-        self.link, self.tables, self.store = link, t, PostgresStore(t)
+        self.link, self.tables, self.store = link, t, PostgresStore(t, Metrics(t.schema))
         self.who = Claimant(uuid.uuid4(), list(ACTORS), 3600)
         self.config = Config(t, ACTORS, QUEUES)
         link.run(self.config.register)
@@ -182,7 +183,7 @@ class Fleet(RuleBasedStateMachine):
     @rule()
     def sweep(self):
         leader = self.workers[0]
-        leader.waker().sweep(leader.link)
+        leader.waker().sweep(leader.link, 100)
         self.needs_sweep = False
 
     @rule(worker=positions, slots=st.integers(1, 4))

@@ -28,14 +28,6 @@ def hold(conn: sa.Connection, t: Tables, gate: str, seconds: float) -> None:
     conn.execute(_hold(t), values(gate=gate, seconds=seconds))
 
 
-def clock(conn: sa.Connection) -> float:
-    return float(conn.execute(sa.select(func.extract("epoch", NOW))).scalar_one())
-
-
-def database_name(conn: sa.Connection) -> str:
-    return str(conn.scalar(sa.select(func.current_database().cast(sa.Text))))
-
-
 @cache
 def _read(t: Tables) -> Select:
     bucket = t.buckets.c

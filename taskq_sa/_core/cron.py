@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB, Insert, insert
 
+from taskq_sa._core import server
 from taskq_sa._core.sql import (
     NOW,
     Expression,
@@ -68,7 +69,7 @@ def lock(conn: sa.Connection, t: Tables, names: Collection[str], *, wait: bool) 
     rows = list(map(_found, conn.execute(_lock(t, wait), values(names=list(names)))))
     if not (wait and rows):
         return rows
-    now = clock(conn)  # The statement's own time is from before its wait, during which slots may have fired.
+    now = server.clock(conn)  # The statement's own time is from before its wait, during which slots may have fired.
     return [row._replace(now=now) for row in rows]
 
 
@@ -85,11 +86,6 @@ def save(conn: sa.Connection, t: Tables, entries: Sequence[Entry], *, redefined:
 
 def delete(conn: sa.Connection, t: Tables, name: str) -> bool:
     return bool(conn.execute(sa.delete(t.schedules).where(t.schedules.c.name == name)).rowcount)
-
-
-def clock(conn: sa.Connection) -> datetime:
-    now: datetime = conn.execute(sa.select(NOW)).scalar_one()
-    return now.astimezone(UTC)
 
 
 def declared_by_live_workers(conn: sa.Connection, t: Tables) -> set[str]:

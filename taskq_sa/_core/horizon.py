@@ -5,6 +5,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from taskq_sa._core.server import catalog
 from taskq_sa._core.sql import TIMESTAMP, Expression, Select, age, const, jobs_oid
 from taskq_sa._core.tables import Tables
 
@@ -37,16 +38,12 @@ def upkeep(conn: sa.Connection, t: Tables) -> Upkeep:
     oid = jobs_oid(t.schema)
     rows = func.pg_stat_get_live_tuples(oid), func.pg_stat_get_dead_tuples(oid)
     vacuumed = func.greatest(func.pg_stat_get_last_vacuum_time(oid), func.pg_stat_get_last_autovacuum_time(oid))
-    table = _view("pg_class", "oid", "reloptions")
+    table = catalog("pg_class", "oid", "reloptions").c
     is_off = sa.exists().where(
         table.oid == oid, table.reloptions.cast(sa.Text).regexp_match("autovacuum_enabled=(of|f)")
     )
     is_on = func.current_setting(const("autovacuum")).cast(sa.Boolean) & ~is_off
     return Upkeep(*conn.execute(sa.select(*rows, func.pg_total_relation_size(oid), age(vacuumed), is_on)).one())
-
-
-def _view(name: str, *columns: str) -> sa.ColumnCollection[str, sa.ColumnClause[object]]:
-    return sa.table(name, *map(sa.column, columns), schema="pg_catalog").c
 
 
 def _holders(kind: Expression, xid: Expression, began: Expression | None = None, **given: Expression) -> Select:
@@ -58,12 +55,12 @@ def _holders(kind: Expression, xid: Expression, began: Expression | None = None,
 
 def _holder() -> Select:
     names = {"name": "application_name", "pid": "pid", "user": "usename", "database": "datname", "state": "state"}
-    session = _view("pg_stat_activity", *names.values(), "backend_xid", "backend_xmin", "xact_start", "backend_type")
-    prepared = _view("pg_prepared_xacts", "transaction", "gid", "owner", "database", "prepared")
-    slot = _view("pg_replication_slots", "xmin", "slot_name")
+    session = catalog("pg_stat_activity", *names.values(), "backend_xid", "backend_xmin", "xact_start").c
+    prepared = catalog("pg_prepared_xacts", "transaction", "gid", "owner", "database", "prepared").c
+    slot = catalog("pg_replication_slots", "xmin", "slot_name").c
     who = {name: session[column] for name, column in names.items()}
     # A vacuum has a snapshot, but holds no other vacuum back.
-    vacuums = sa.select(_view("pg_stat_progress_vacuum", "pid").pid)
+    vacuums = sa.select(catalog("pg_stat_progress_vacuum", "pid").c.pid)
     counts = session.pid != func.pg_backend_pid(), session.pid.not_in(vacuums)
     # Another database's snapshots do not matter here. Its writers do, because our snapshots must allow for them.
     is_here = func.coalesce(session.datname == func.current_database(), sa.true())

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from taskq_sa._core.server import catalog
 from taskq_sa._core.sql import const, jobs_oid
 from taskq_sa._core.tables import Tables
 
@@ -24,7 +25,7 @@ _HOLDERS = {
 }
 _ages = sa.union_all(
     *(
-        sa.select(func.age(sa.column(column)).label("age")).select_from(sa.table(view, schema="pg_catalog"))
+        sa.select(func.age(sa.column(column)).label("age")).select_from(catalog(view))
         for view, columns in _HOLDERS.items()
         for column in columns
     )

@@ -15,6 +15,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import func
 
 from taskq_sa._core import session, version
+from taskq_sa._core.server import catalog
 from taskq_sa._core.sql import Expression, Select, age
 from taskq_sa._core.tables import Tables
 from taskq_sa.errors import InvalidArgument, SchemaError
@@ -161,9 +162,9 @@ def holders(conn: sa.Connection, t: Tables) -> list[Holder]:
 
 
 def select_holders(t: Tables, schema: Expression) -> Select:
-    locks = _view("pg_locks", "pid", "virtualtransaction", "database", "relation", "granted", "classid", "objid")
-    who = _view("pg_stat_activity", "pid", "usename", "application_name", "state", "xact_start")
-    database = _view("pg_database", "oid", "datname")
+    locks = catalog("pg_locks", "pid", "virtualtransaction", "database", "relation", "granted", "classid", "objid")
+    who = catalog("pg_stat_activity", "pid", "usename", "application_name", "state", "xact_start")
+    database = catalog("pg_database", "oid", "datname")
     ours = _our_tables(t, schema).subquery()
     lock, (high, low) = locks.c, divmod(lock_id(t) % 2**64, 2**32)
 
@@ -194,13 +195,10 @@ def table_names(t: Tables) -> list[str]:
 
 
 def _our_tables(t: Tables, schema: Expression) -> Select:
-    classes, namespaces = _view("pg_class", "oid", "relname", "relnamespace"), _view("pg_namespace", "oid", "nspname")
+    classes = catalog("pg_class", "oid", "relname", "relnamespace")
+    namespaces = catalog("pg_namespace", "oid", "nspname")
     return (
         sa.select(classes.c.oid, classes.c.relname.cast(sa.Text).label("relname"))
         .join_from(classes, namespaces, namespaces.c.oid == classes.c.relnamespace)
         .where(namespaces.c.nspname == schema, classes.c.relname.cast(sa.Text).in_(table_names(t)))
     )
-
-
-def _view(name: str, *columns: str) -> sa.TableClause:
-    return sa.table(name, *map(sa.column, columns), schema="pg_catalog")

@@ -103,7 +103,7 @@ def _expire(t: Tables) -> Select:
     return _cleared(gone.c.archived_at, edge, *_without_history(t, gone))
 
 
-def _walk(table: sa.Table, key: Expression) -> sa.CTE:
+def _walk(key: Expression) -> sa.CTE:
     return sa.select(key.label("key")).where(key > param("after", key.type)).order_by(key).limit(_LIMIT).cte("looked")
 
 
@@ -113,7 +113,7 @@ def _last_if_full(looked: sa.CTE, delete: sa.Delete) -> Select:
 
 @cache
 def _clear_orphans(t: Tables, table: sa.Table) -> Select:
-    looked = _walk(table, table.c.job_id)
+    looked = _walk(table.c.job_id)
     # As subqueries with a value, these stay one lookup for each id.
     owners = (sa.select(each.c.id).where(each.c.id == looked.c.key).scalar_subquery() for each in (t.jobs, t.archive))
     orphans = sa.select(looked.c.key).where(func.coalesce(*owners).is_(None))
@@ -122,7 +122,7 @@ def _clear_orphans(t: Tables, table: sa.Table) -> Select:
 
 @cache
 def _clear_buckets(t: Tables) -> Select:
-    bucket, looked = t.buckets.c, _walk(t.buckets, t.buckets.c.gate)
+    bucket, looked = t.buckets.c, _walk(t.buckets.c.gate)
     is_idle = func.greatest(bucket.full_at, bucket.held_until) < func.extract("epoch", NOW)
     rows = sa.select().where(among(bucket.gate, sa.select(looked.c.key)), is_idle)
     return _last_if_full(looked, _delete(t.buckets, rows))

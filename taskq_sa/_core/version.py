@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from taskq_sa._core.server import catalog
 from taskq_sa._core.tables import Tables
 from taskq_sa.errors import SchemaError
 
 HEAD = "0001"  # The newest revision in `migrations/`. Revisions sort as text.
 
-_namespaces = sa.table("pg_namespace", sa.column("oid"), sa.column("nspname"), schema="pg_catalog")
-_classes = sa.table("pg_class", sa.column("relname"), sa.column("relnamespace"), schema="pg_catalog")
+_namespaces, _classes = catalog("pg_namespace", "oid", "nspname"), catalog("pg_class", "relname", "relnamespace")
 _RELATIONS = (
     sa.select(_classes.c.relname.cast(sa.Text))
     .select_from(_namespaces.outerjoin(_classes, _classes.c.relnamespace == _namespaces.c.oid))

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Literal
 
-from taskq_sa._core import census, config, cron, horizon, version, workers
+from taskq_sa._core import census, config, horizon, server, version, workers
 from taskq_sa._core.tables import Tables
 from taskq_sa._db import faults
 from taskq_sa._db.link import Link
@@ -89,7 +89,7 @@ def findings(patient: Patient) -> list[Finding]:
 def _leader(p: Patient) -> Said:
     if not p.live:
         yield True, "no worker is running, so there is no leader and no job runs", "start one with `taskq worker`"
-    elif not any(worker.is_leader for worker in p.live) and p.link.run(cron.clock) > _elected_by(p.live):
+    elif not any(worker.is_leader for worker in p.live) and p.link.run(server.clock) > _elected_by(p.live):
         advice = "unless one has just stopped, look for a session that holds a lock on maintenance_leader"
         yield True, f"there is no leader among {counted(len(p.live), 'live worker')}, so no sweep runs", advice
 
@@ -157,7 +157,7 @@ def _abandoned(p: Patient) -> Said:
 
 
 def _schedules(p: Patient) -> Said:
-    now: datetime = p.link.run(cron.clock)
+    now: datetime = p.link.run(server.clock)
     for each in p.link.run(describe, p.tables):
         name, late = f"schedule {each.name!r}", (now - each.next_fires[0]).total_seconds() if each.next_fires else 0
         if each.disabled_by == "auto":

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from taskq_sa import _checks
-from taskq_sa._core import browse, config, cron, events, filters, reads, session, workers
+from taskq_sa._core import browse, config, events, filters, reads, server, session, workers
 from taskq_sa._core.sql import Row
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.rules import ACTOR_CAP, LOCK, QUEUE_CAP, is_rate, name_in
@@ -83,7 +83,7 @@ def story(db: Database, job_id: object) -> Story:
     t, checked = db.tables, _checks.uuid("a job's id", job_id)
 
     def read(conn: sa.Connection) -> Story:
-        job, now = reads.get(conn, t, checked), cron.clock(conn)
+        job, now = reads.get(conn, t, checked), server.clock(conn)
         gate = job.blocked_on if job.status == "blocked" and job.blocked_on else ""
         return Story(
             job,

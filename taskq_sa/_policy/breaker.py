@@ -3,7 +3,7 @@
 _FAILURES_TO_SHRINK, _SHRINK_BY = 2, 4
 _SUCCESSES_TO_GROW = 3
 _LONGEST_TIMEOUT_REST = 30.0
-FIRST_ERROR_REST, _LONGEST_ERROR_REST = 60.0, 1800.0
+_FIRST_ERROR_REST, _LONGEST_ERROR_REST = 60.0, 1800.0
 
 
 class Breaker:
@@ -27,7 +27,7 @@ class Breaker:
     def errored(self) -> float:
         self._errors += 1
         self._failed()
-        return float(min(FIRST_ERROR_REST * 2 ** min(self._errors - 1, 20), _LONGEST_ERROR_REST))
+        return float(min(_FIRST_ERROR_REST * 2 ** min(self._errors - 1, 20), _LONGEST_ERROR_REST))
 
     def _failed(self) -> None:
         self._successes = 0

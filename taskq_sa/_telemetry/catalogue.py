@@ -54,7 +54,6 @@ def _histogram(name: str, labels: str, description: str, buckets: tuple[float, .
 
 
 # From every worker: its jobs.
-OUTCOMES = ("succeeded", "scheduled", "failed", "crashed", "cancelled", "abandoned", "snoozed", "interrupted", "lost")
 CONSUMED = _add(Metric("messaging_client_consumed_messages_total", "counter", ("actor", "outcome"), "Runs that ended."))
 ATTEMPT_FAILURES = _counter("jobs_attempt_failures", "actor error_type retryable", "Attempts that failed or crashed.")
 TIMEOUTS = _counter("jobs_timeouts", "kind", "Jobs that passed their timeout, heartbeat_timeout or schedule_to_close.")

@@ -3,12 +3,13 @@ from collections.abc import Iterable
 
 import click
 
+from taskq_sa import _checks
 from taskq_sa.cli import options
+from taskq_sa.cli.manifests import NAME
 from taskq_sa.errors import InvalidArgument
 
 # What Kubernetes accepts.
-_WORD = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-_DOMAIN = rf"(?=[^/]{{1,253}}(/|$)){_WORD}(\.{_WORD})*"
+_DOMAIN = rf"(?=[^/]{{1,253}}(/|$)){NAME}(\.{NAME})*"
 _LABEL_PART = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 
 
@@ -41,7 +42,6 @@ def alerts(
     Alerts are told apart by schema. Where one Prometheus watches several databases, pass --group-by with the label
     that tells those apart. No database is needed.
     """
-    from taskq_sa import _checks
     from taskq_sa.contrib import _alerts, _dashboard, _promql
 
     if form != "kubernetes" and (name, namespace, labels) != (None, None, ()):
@@ -61,7 +61,7 @@ def alerts(
         click.echo(_alerts.plain(groups), nl=False)
         return
     _require("--name", name, _DOMAIN, "lowercase letters, digits, and inner hyphens and dots")
-    _require("--namespace", namespace, _WORD, "1 to 63 lowercase letters, digits and inner hyphens")
+    _require("--namespace", namespace, NAME, "1 to 63 lowercase letters, digits and inner hyphens")
     click.echo(_alerts.kubernetes(groups, name or "taskq", namespace, _labels(labels)), nl=False)
 
 
@@ -74,7 +74,5 @@ def _labels(texts: Iterable[str]) -> dict[str, str]:
 
 
 def _require(flag: str, text: str | None, pattern: str, shape: str) -> None:
-    from taskq_sa import _checks
-
     if text is not None and not re.fullmatch(pattern, text):
         raise InvalidArgument(f"{flag} must be {shape}, not {_checks.shown(text)}")

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from taskq_sa._words import local_time
 from taskq_sa.cli import listing, options
-from taskq_sa.cli.enqueue import json_object
 from taskq_sa.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def create(client: Client, name: str, when: str, actor: str, payload: str, repla
     from taskq_sa.actors import Call
     from taskq_sa.schedules import Schedule
 
-    call: Call[Any] = Call(actor, json_object("PAYLOAD", payload), **_job_options(given))
+    call: Call[Any] = Call(actor, options.json_object("PAYLOAD", payload), **_job_options(given))
     client.create_schedule(Schedule(name, when, call, **_chosen(given)), replace=replace)
     if call.actor not in (each.actor for each in client.actor_configs()):
         listing.note(f"Warning: no worker has registered an actor {call.actor!r} yet.", err=True)
@@ -91,7 +91,7 @@ def update(client: Client, name: str, actor: str | None, payload: str | None, **
         stored = _find(client, name)
         if not actor and stored.payload is None:
             raise InvalidArgument(f"a factory makes the jobs of {stored.name!r}; to replace it, give --actor too")
-        arguments = stored.payload if payload is None else json_object("--payload", payload)
+        arguments = stored.payload if payload is None else options.json_object("--payload", payload)
         kept = overrides_from_json(json.dumps(stored.options or {}))
         changes["job"] = Call(actor or stored.actor or "", arguments, **kept | job_options)
     client.update_schedule(name, **changes)
@@ -151,7 +151,7 @@ def _find(client: Client, name: str) -> ScheduleInfo:
 
 
 def _next_fires(schedule: ScheduleInfo) -> str:
-    return ", ".join(listing.local_time(slot, schedule.timezone) for slot in schedule.next_fires)
+    return ", ".join(local_time(slot, schedule.timezone) for slot in schedule.next_fires)
 
 
 def _confirm(client: Client, verb: str, name: str) -> None:

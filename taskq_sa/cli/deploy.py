@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from taskq_sa import _checks
 from taskq_sa.cli import manifests, options
 from taskq_sa.errors import ConfigurationError, InvalidArgument
 
@@ -45,12 +46,11 @@ def deploy(
     It runs the actors in MODULES, with three numbers in order: the longest job timeout < the worker's stop deadline <
     the supervisor's grace. No database is needed.
     """
-    from taskq_sa import _checks
     from taskq_sa._policy.stopping import stop_times
     from taskq_sa.settings import Settings, split_names, variable_for, worker_settings
     from taskq_sa.worker.discovery import discover
 
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):  # What all three accept.
+    if not re.fullmatch(manifests.NAME, name):
         raise InvalidArgument(
             f"--name must be 1 to 63 lowercase letters, digits and inner hyphens, not {_checks.shown(name)}"
         )

@@ -37,27 +37,17 @@ def enqueue(
     from taskq_sa.client import Client
 
     if given["metadata"] is not None:
-        given["metadata"] = json_object("--metadata", given["metadata"])
+        given["metadata"] = options.json_object("--metadata", given["metadata"])
     if given["run_at"] is not None:
         given["run_at"] = _time("--run-at", given["run_at"])
-    call: Call[Any] = Call(actor, json_object("PAYLOAD", sys.stdin.buffer.read() if payload == "-" else payload))
+    text = sys.stdin.buffer.read() if payload == "-" else payload
+    call: Call[Any] = Call(actor, options.json_object("PAYLOAD", text))
     with Client(url, schema=schema) as client:
         handle = client.enqueue(call, **{name: value for name, value in given.items() if value is not None})
         report = {"id": str(handle.id), "created": handle.created}
         if wait:
             report["result"] = handle.result()
     click.echo(json.dumps(report) if as_json else json.dumps(report["result"]) if wait else report["id"])
-
-
-def json_object(field: str, text: str | bytes) -> dict[str, Any]:
-    try:
-        # Given bytes, json tells UTF-8 from UTF-16 and skips a byte order mark.
-        value = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"""{field} is not JSON ({error}); write it like '{{"order_id": 7}}'""") from None
-    if not isinstance(value, dict):
-        raise InvalidArgument(f"""{field} must be a JSON object, like '{{"order_id": 7}}'""")
-    return value
 
 
 def _time(field: str, text: str) -> datetime:

@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from taskq_sa._words import counted, relative
-from taskq_sa.cli import listing, options
-from taskq_sa.cli.enqueue import json_object
-from taskq_sa.errors import InvalidArgument
+from taskq_sa.cli import job_text, listing, options
+from taskq_sa.errors import InvalidArgument, JobFailed
 
 if TYPE_CHECKING:
-    from taskq_sa._health.jobs import Story
     from taskq_sa.client import Client
-    from taskq_sa.models import Job
 
 _filters = options.together(
     click.option("--status", multiple=True, metavar="A,B", help="Such as failed,crashed."),
@@ -46,12 +43,12 @@ def job() -> None:
 @options.with_client
 def list_jobs(client: Client, limit: int, as_json: bool, **given: Any) -> None:
     """The newest jobs. Given one status: those that ended last, or that are next in line."""
-    from taskq_sa._core import cron, reads
+    from taskq_sa._core import reads, server
     from taskq_sa._health.jobs import moment, search_all
 
     db = client._operations.db
     found = search_all(db, _where(given), limit + 1)
-    rows, now = found[:limit], db.run(cron.clock)
+    rows, now = found[:limit], db.run(server.clock)
     if as_json:
         return listing.show_json(db.run(lambda conn: reads.exactly(conn, db.tables, [row.id for row in rows])))
     columns: listing.Columns = {
@@ -77,7 +74,7 @@ def show(client: Client, id: str, as_json: bool) -> None:
     db = client._operations.db
     story = jobs.story(db, id)
     if not as_json:
-        return _print(story)
+        return job_text.show(story)
     (exact,) = db.run(lambda conn: reads.exactly(conn, db.tables, [str(story.job.id)]))
     steps = [step._asdict() | {"value": reads.Verbatim(step.value)} for step in story.steps]
     events = [event._asdict() | {"detail": reads.Verbatim(event.detail)} for event in story.events]
@@ -122,40 +119,22 @@ def cancel_where(client: Client, **given: Any) -> None:
 @options.with_client
 def watch(client: Client, id: str, timeout: str | None, as_json: bool) -> None:
     """Print a job's progress until it ends. Exits with 1 unless it succeeds."""
-    from taskq_sa.errors import JobFailed
-
     try:
         for seen in client.handle(id).watch(timeout):
             if as_json:
                 click.echo(json.dumps({"status": seen.status, "attempt": seen.attempt, "progress": seen.progress}))
             else:
-                listing.note(f"{seen.status:<10} attempt {seen.attempt}  {_progress(seen)}".rstrip())
+                listing.note(f"{seen.status:<10} attempt {seen.attempt}  {job_text.progress(seen)}".rstrip())
     except TimeoutError as error:
         raise click.ClickException(str(error)) from None
     if seen.status != "succeeded":
         raise JobFailed(seen)
 
 
-@click.command()
-@options.as_json
-@options.with_client
-def workers(client: Client, as_json: bool) -> None:
-    """The live workers, and those that went silent."""
-    columns: listing.Columns = {
-        "id": None,
-        "host": lambda worker: f"{worker.hostname}:{worker.pid}",
-        "state": lambda worker: worker.state + ", leader" * worker.is_leader,
-        **dict.fromkeys(("queues", "concurrency", "labels")),
-        "seen": lambda worker: f"{worker.seen_ago:,.0f} s ago",
-        "stalls": lambda worker: sum(stall["count"] for stall in worker.stalls),
-    }
-    listing.show(client.workers(), columns, as_json=as_json, if_empty="No worker is running.")
-
-
 def _where(given: dict[str, Any]) -> dict[str, Any]:
     metadata = given.pop("metadata")
     where: dict[str, Any] = {name: options.names(texts) for name, texts in given.items() if texts}
-    return where if metadata is None else where | {"metadata": json_object("--metadata", metadata)}
+    return where if metadata is None else where | {"metadata": options.json_object("--metadata", metadata)}
 
 
 def _sign() -> None:
@@ -192,47 +171,3 @@ def _all(client: Client, verb: str, done: str, yes: bool, dry_run: bool, **given
     with click.progressbar(length=total, show_pos=True, file=sys.stderr) as bar:
         changed = operations.change_all(action, where, None, bar.update)
     click.echo(f"{done} {counted(changed, 'job')}.")
-
-
-def _progress(seen: Job) -> str:
-    report = seen.progress or {}
-    fraction = report.get("fraction")
-    bar = "" if fraction is None else f"[{'#' * round(20 * fraction):-<20}] {fraction:4.0%} "
-    return f"{bar}{report.get('message') or ''}"
-
-
-def _print(story: Story) -> None:
-    seen = story.job
-    times = {name: getattr(seen, f"{name}_at") for name in ("created", "scheduled", "started", "finished", "deadline")}
-    facts = {
-        "id": seen.id,
-        "actor": seen.actor,
-        "status": seen.status + " (archived)" * story.is_archived,
-        "waiting": story.why_waiting,
-        "held by": ", ".join(story.held_by),
-        "queue": f"{seen.queue}, priority {seen.priority}",
-        "attempt": f"{seen.attempt}, with {seen.failures} of {seen.max_attempts} failures",
-        "progress": _progress(seen),
-        "error": seen.error_class and f"{seen.error_class}: {seen.error_message}",
-        "worker": seen.locked_by_worker,
-        "lock": seen.lock_key,
-        "unique key": seen.unique_key,
-        **{name: at and f"{at:%Y-%m-%d %H:%M:%S %Z} ({relative(at, story.now)})" for name, at in times.items()},
-    }
-    for name, value in facts.items():
-        if value:
-            listing.note(f"{name:<12}{value}")
-    for name, text in story.documents.items():
-        _section(name.capitalize(), [] if text is None or text.split() == ["{", "}"] else text.split("\n"))
-    for attempt in story.attempts:
-        lines = (attempt.traceback or attempt.error_message or f"started {attempt.started_at}").rstrip().split("\n")
-        _section(f"Attempt {attempt.attempt}: {attempt.outcome}", lines)
-    _section("Steps", [f"{step.name} = {step.value}" for step in story.steps])
-    _section("Events", [f"{event.occurred_at:%Y-%m-%d %H:%M:%S} {event.kind} {event.detail}" for event in story.events])
-
-
-def _section(title: str, lines: list[str]) -> None:
-    if lines:
-        click.secho(f"\n{title}", bold=True)
-    for line in lines:
-        listing.note(f"  {line}")

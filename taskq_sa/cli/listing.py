@@ -5,9 +5,8 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import click
 
@@ -46,13 +45,6 @@ def show_json(value: object) -> None:
 
 def note(text: str, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
-
-
-def local_time(instant: datetime, zone: str) -> str:
-    try:
-        return f"{instant.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S}"
-    except (LookupError, ValueError, OSError):
-        return f"{instant.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _cell(value: object) -> str:

@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from taskq_sa.contrib._yaml import quoted
 from taskq_sa.errors import ConfigurationError
+
+NAME = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"  # What systemd, Compose and Kubernetes all accept.
 
 
 def systemd(
@@ -24,7 +27,7 @@ def systemd(
         program = ["/usr/bin/env", *program]
     # Variables expand in the arguments only, and % specifiers everywhere.
     words = [program[0], *map(_no_variables, [*program[1:], *arguments])]
-    command = " ".join(word if re.fullmatch(r"[\w./,-]+", word) else _quoted(word) for word in words)
+    command = " ".join(word if re.fullmatch(r"[\w./,-]+", word) else quoted(word) for word in words)
     variables = "".join(f"Environment={key}={value}\n" for key, value in environment.items())
     return f"""\
 [Unit]
@@ -57,11 +60,11 @@ WantedBy=multi-user.target
 def compose(
     name: str, arguments: Sequence[str], environment: Mapping[str, str], grace: int, *, image: str | None, replicas: int
 ) -> str:
-    source = f"image: {_quoted(_no_variables(image))}" if image else "build: ."
-    variables = "".join(f"      {key}: {_quoted(value)}\n" for key, value in environment.items())
+    source = f"image: {quoted(_no_variables(image))}" if image else "build: ."
+    variables = "".join(f"      {key}: {quoted(value)}\n" for key, value in environment.items())
     return f"""\
 services:
-  {_quoted(name)}:
+  {quoted(name)}:
     {source}
     command: {_command(arguments)}
     stop_signal: SIGTERM
@@ -83,24 +86,24 @@ services:
 def kubernetes(
     name: str, arguments: Sequence[str], environment: Mapping[str, str], grace: int, *, image: str | None, replicas: int
 ) -> str:
-    source = _quoted(image) if image else f"{_quoted(name)}  # Replace with your application's image, or pass --image."
+    source = quoted(image) if image else f"{quoted(name)}  # Replace with your application's image, or pass --image."
     variables = "".join(
-        f"            - name: {key}\n              value: {_quoted(value)}\n" for key, value in environment.items()
+        f"            - name: {key}\n              value: {quoted(value)}\n" for key, value in environment.items()
     )
     return f"""\
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {_quoted(name)}
+  name: {quoted(name)}
 spec:
   replicas: {replicas}
   selector:
     matchLabels:
-      app.kubernetes.io/name: {_quoted(name)}
+      app.kubernetes.io/name: {quoted(name)}
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: {_quoted(name)}
+        app.kubernetes.io/name: {quoted(name)}
     spec:
       terminationGracePeriodSeconds: {grace}
       # Gives the pod an init. As process 1, a worker that is still importing would miss SIGTERM.
@@ -127,22 +130,16 @@ spec:
             - name: TASKQ_DATABASE_URL
               valueFrom:
                 secretKeyRef:
-                  name: {_quoted(name)}
+                  name: {quoted(name)}
                   key: TASKQ_DATABASE_URL
 """
 
 
 def _command(arguments: Iterable[str]) -> str:
     """The exec form, so that no shell stands between SIGTERM and the worker."""
-    return "[" + ", ".join(_quoted(_no_variables(word)) for word in ("taskq", *arguments)) + "]"
+    return "[" + ", ".join(quoted(_no_variables(word)) for word in ("taskq", *arguments)) + "]"
 
 
 def _no_variables(text: str) -> str:
     """systemd, Compose and Kubernetes all read $$ as a plain $."""
     return text.replace("$", "$$")
-
-
-def _quoted(text: str) -> str:
-    """For YAML and systemd alike. Not JSON, which writes some characters as surrogate pairs that neither joins."""
-    text = text.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text) + '"'

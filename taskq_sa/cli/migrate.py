@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from taskq_sa import _checks
 from taskq_sa.cli import listing, options
+from taskq_sa.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from taskq_sa.client import Client
 
 
 def _seconds(ctx: click.Context, parameter: click.Parameter, value: str | None) -> float:
-    from taskq_sa import _checks
     from taskq_sa._core.migrate import PATIENCE
 
     if value is None:
@@ -119,7 +120,6 @@ def sql(revision: str | None, down: bool, patience: float, url: object, schema: 
     from taskq_sa._core import migrate_script, version
     from taskq_sa._core.migrate import goal
     from taskq_sa._core.tables import tables
-    from taskq_sa.errors import InvalidArgument
     from taskq_sa.settings import client_settings
 
     if down and revision is None:

@@ -3,6 +3,7 @@ import sys
 
 import click
 
+from taskq_sa import _checks
 from taskq_sa.cli import listing, options
 
 
@@ -18,7 +19,6 @@ from taskq_sa.cli import listing, options
 @options.database
 def doctor(patience: str, as_json: bool, url: str | None, schema: str | None) -> None:
     """Say what is wrong and what to do. It changes nothing, and exits with 1 on a problem."""
-    from taskq_sa import _checks
     from taskq_sa._db.link import Link
     from taskq_sa._health import doctor
     from taskq_sa.client import Client

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import functools
+import json
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -80,6 +81,17 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
             command(client, **given)
 
     return run
+
+
+def json_object(field: str, text: str | bytes) -> dict[str, Any]:
+    try:
+        # Given bytes, json tells UTF-8 from UTF-16 and skips a byte order mark.
+        value = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"""{field} is not JSON ({error}); write it like '{{"order_id": 7}}'""") from None
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"""{field} must be a JSON object, like '{{"order_id": 7}}'""")
+    return value
 
 
 def means_none(text: str) -> bool:

@@ -4,6 +4,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import click
 
+from taskq_sa import _checks
 from taskq_sa.cli import options
 from taskq_sa.errors import ConfigurationError
 
@@ -46,6 +47,4 @@ def beside_a_worker(url: str, schema: str | None, bind: str | None) -> Iterator[
 
 
 def _address(bind: str | None) -> tuple[str, int]:
-    from taskq_sa import _checks
-
     return _checks.address("--bind", _PORT if bind is None else bind)

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 
 from taskq_sa import _checks, schedules
 from taskq_sa._codec.storable import Unstorable, refuse_oversize
-from taskq_sa._core import cron, hints
+from taskq_sa._core import cron, hints, server
 from taskq_sa._core.tables import Tables
 from taskq_sa._policy.cron import Definition, Entry
 from taskq_sa._policy.ids import new_ids
@@ -52,7 +52,7 @@ class Schedules:
         def create(conn: sa.Connection) -> bool:
             found: list[cron.Found] = []
             while not found:  # It may be deleted between the two statements.
-                cron.create(conn, t, [Entry.new(ours, name, definition, cron.clock(conn), declared=False)])
+                cron.create(conn, t, [Entry.new(ours, name, definition, server.clock(conn), declared=False)])
                 found = cron.lock(conn, t, [name], wait=True)
             if found[0].entry.id == ours:
                 return True

@@ -13,6 +13,12 @@ def dump(document: Mapping[str, Node]) -> str:
     return "".join(f"{line}\n" for line in _lines(document))
 
 
+def quoted(text: str) -> str:
+    """For YAML and systemd alike. Not JSON, which writes some characters as surrogate pairs that neither joins."""
+    text = text.replace("\\", "\\\\").replace('"', '\\"')
+    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text) + '"'
+
+
 def _lines(node: Node) -> Iterator[str]:
     if isinstance(node, str):
         yield _scalar(node)
@@ -36,7 +42,4 @@ def _suits_a_block(text: str) -> bool:
 
 
 def _scalar(text: str) -> str:
-    if re.fullmatch(r"[A-Za-z][A-Za-z0-9_./-]*", text) and text.lower() not in _NOT_TEXT:
-        return text
-    text = text.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text) + '"'
+    return text if re.fullmatch(r"[A-Za-z][A-Za-z0-9_./-]*", text) and text.lower() not in _NOT_TEXT else quoted(text)

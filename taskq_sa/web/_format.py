@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
 import flask
@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from taskq_sa._health import jobs
 from taskq_sa._log import printable
-from taskq_sa._words import counted, relative, span
+from taskq_sa._words import counted, relative, span, stamp
 from taskq_sa.models import STATUSES
 
 _HEIGHT = 100
@@ -47,16 +47,12 @@ def install(app: flask.Flask) -> None:
         span=span,
         relative=relative,
         number="{:,}".format,
-        stamp=_stamp,
+        stamp=stamp,
         commands=_commands,
         sentence=lambda text: f"{text[:1].upper()}{text[1:]}.",
         percent=lambda fraction: f"{math.floor(100 * fraction + 1e-6)}%",
     )
     app.jinja_env.globals.update(STATUSES=STATUSES, exact=Markup.escape)
-
-
-def _stamp(moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _commands(advice: str) -> Markup:

@@ -11,7 +11,7 @@ from flask import render_template, request
 from werkzeug.datastructures import MultiDict
 from werkzeug.exceptions import HTTPException
 
-from taskq_sa._core import browse, config, cron, events, workers
+from taskq_sa._core import browse, config, events, server, workers
 from taskq_sa._db import faults
 from taskq_sa._health import jobs as job_reads
 from taskq_sa._words import span
@@ -34,7 +34,7 @@ def overview() -> str:
     site, chosen = _site.current(), request.args.get("range", "")
     chosen = chosen if chosen in _site.RANGES else "5m"
     survey = site.survey(chosen)
-    actions, now = site.read(lambda conn: (events.of(conn, site.db.tables, None, 6), cron.clock(conn)))
+    actions, now = site.read(lambda conn: (events.of(conn, site.db.tables, None, 6), server.clock(conn)))
     return render_template(
         "overview.html",
         survey=survey,
@@ -68,14 +68,14 @@ def jobs() -> str:
     site, given, t = _site.current(), chosen_filters(request.args), _site.current().db.tables
     survey = site.survey()
     page = job_reads.search(site.db, as_filter(given), request.args.get("after"), _PAGE, _SEARCH_BUDGET)
-    rows, now, rules = site.read(lambda c: (browse.summaries(c, t, page.ids), cron.clock(c), config.rules(c, t)))
+    rows, now, rules = site.read(lambda c: (browse.summaries(c, t, page.ids), server.clock(c), config.rules(c, t)))
     return render_template("jobs.html", rows=rows, page=page, now=now, given=given, survey=survey, rules=rules)
 
 
 @pages.get("/failures")
 def failures() -> str:
     site = _site.current()
-    groups, now = site.read(lambda conn: (browse.failure_groups(conn, site.db.tables), cron.clock(conn)))
+    groups, now = site.read(lambda conn: (browse.failure_groups(conn, site.db.tables), server.clock(conn)))
     return render_template("failures.html", groups=groups[:200], now=now)
 
 
@@ -93,7 +93,9 @@ def find() -> Any:
 @pages.get("/workers")
 def fleet() -> str:
     site, t = _site.current(), _site.current().db.tables
-    listed, rows, now = site.read(lambda c: (workers.listed(c, t), browse.running(c, t, _MOST_RUNNING), cron.clock(c)))
+    listed, rows, now = site.read(
+        lambda c: (workers.listed(c, t), browse.running(c, t, _MOST_RUNNING), server.clock(c))
+    )
     running = defaultdict(list)
     for row in sorted(rows, key=lambda row: -(row.seconds or 0)):
         running[str(row.locked_by_worker)].append(row)
@@ -107,7 +109,7 @@ def schedules() -> str:
 
     def read(conn: sa.Connection) -> tuple[Any, ...]:
         names = browse.schedule_names(conn, site.db.tables, after, _PAGE + 1)
-        return describe(conn, site.db.tables, names[:_PAGE]), len(names) > _PAGE, cron.clock(conn)
+        return describe(conn, site.db.tables, names[:_PAGE]), len(names) > _PAGE, server.clock(conn)
 
     listed, has_more, now = site.read(read)
     return render_template("schedules.html", schedules=listed, has_more=has_more, now=now)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import flask
 import sqlalchemy as sa
 
-from taskq_sa._core import browse, cron
+from taskq_sa._core import browse, server
 from taskq_sa._db import engines, faults
 from taskq_sa._db.link import Link
 from taskq_sa._health import doctor
@@ -128,7 +128,7 @@ class Site:
     def _take(self, link: Link) -> None:
         """Each part is shown as soon as it is there."""
         patient = doctor.Patient(link, self.db.tables, doctor.PATIENCE, self._census, self._watch)
-        now, last = link.run(cron.clock), self._survey
+        now, last = link.run(server.clock), self._survey
         charts = [chart for chart in self._wanted_at.copy() if chart]
         kept = (last.findings, last.charts) if last and charts else (None, {})  # Only what is about to be renewed.
         self._show(survey := Survey(now, patient.backlog, *kept))

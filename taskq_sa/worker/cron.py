@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import sqlalchemy as sa
 
-from taskq_sa._core import cron, hints
+from taskq_sa._core import cron, hints, server
 from taskq_sa._core.tables import Tables
 from taskq_sa._db.link import Link
 from taskq_sa._log import log, log_sparingly
@@ -39,7 +39,7 @@ def register(conn: sa.Connection, t: Tables, schedules: Mapping[str, Schedule]) 
         pairs = ((row.entry, row.entry.deployed(schedules[row.entry.name]._definition, row.now)) for row in rows)
         return [after for before, after in pairs if after != before]
 
-    rows, now = cron.read(conn, t, schedules), cron.clock(conn)
+    rows, now = cron.read(conn, t, schedules), server.clock(conn)
     if missing := schedules.keys() - {row.entry.name for row in rows}:
         new = zip(new_ids(len(missing)), missing, strict=True)
         cron.create(conn, t, [Entry.new(*each, schedules[each[1]]._definition, now, declared=True) for each in new])

@@ -59,7 +59,7 @@ class Stalls:
     def count(self, stall: Stall, seconds: float) -> None:
         key = stall.run.actor if stall.run else "", stall.kind, stall.location
         if key not in self._tally and len(self._tally) >= _MOST_PLACES:
-            key = "_other_", stall.kind, ""
+            key = m.OTHER, stall.kind, ""
         before = self._tally.get(key, {})
         self._tally[key] = {
             **dict(zip(("actor", "kind", "location"), key, strict=True)),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.util import await_only
 
-from taskq_sa._core import buckets
+from taskq_sa._core import buckets, server
 from taskq_sa._core.tables import Tables, tables
 from taskq_sa._db import redis
 from taskq_sa._log import log_sparingly
@@ -39,8 +39,8 @@ class StoreUnavailable(Exception):
 
 
 class PostgresStore:
-    def __init__(self, t: Tables, metrics: Metrics | None = None) -> None:
-        self._tables, self._metrics = t, metrics or Metrics(t.schema)
+    def __init__(self, t: Tables, metrics: Metrics) -> None:
+        self._tables, self._metrics = t, metrics
 
     def denied(self, gates: int) -> None:
         self._metrics.add(m.DENIALS, gates, "store_unavailable")
@@ -83,14 +83,15 @@ class RedisStore(PostgresStore):
         self._send(conn, [("EVAL", _WRITE, 1, *call) for call in calls])
 
     def hold(self, conn: sa.Connection, gate: str, seconds: float) -> None:
-        self._send(conn, [("EVAL", _HOLD, 1, self._key(conn, gate), seconds, buckets.clock(conn) + seconds)])
+        until = server.clock(conn).timestamp() + seconds
+        self._send(conn, [("EVAL", _HOLD, 1, self._key(conn, gate), seconds, until)])
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
         self._redis.close()
 
     def _key(self, conn: sa.Connection, gate: str) -> str:
-        self._prefix = self._prefix or f"taskq:{buckets.database_name(conn)}:{self._tables.schema}:"
+        self._prefix = self._prefix or f"taskq:{server.database_name(conn)}:{self._tables.schema}:"
         return self._prefix + gate
 
     def _send(self, conn: sa.Connection, commands: list[tuple[object, ...]]) -> list[Any]:

@@ -62,7 +62,7 @@ class Waker:
             for timer in self._timers.values():
                 timer.cancel()
 
-    def sweep(self, link: Link, size: int = _GATES_AT_A_TIME) -> float:
+    def sweep(self, link: Link, size: int) -> float:
         """For the leader's thread: the backstop, for places freed by a cancel, a DELETE or a worker that then died.
 
         It goes round all gates in batches, and returns the seconds until the next.

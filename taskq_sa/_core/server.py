@@ -1,0 +1,21 @@
+"""What the server says of itself: its clock, its name and its catalog."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from sqlalchemy import func
+
+from taskq_sa._core.sql import NOW
+
+
+def clock(conn: sa.Connection) -> datetime:
+    now: datetime = conn.execute(sa.select(NOW)).scalar_one()
+    return now.astimezone(UTC)
+
+
+def database_name(conn: sa.Connection) -> str:
+    return str(conn.scalar(sa.select(func.current_database().cast(sa.Text))))
+
+
+def catalog(name: str, *columns: str) -> sa.TableClause:
+    return sa.table(name, *map(sa.column, columns), schema="pg_catalog")

@@ -1,0 +1,58 @@
+"""One job, as `taskq job show` and `taskq job watch` print it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from taskq_sa._words import relative
+from taskq_sa.cli import listing
+
+if TYPE_CHECKING:
+    from taskq_sa._health.jobs import Story
+    from taskq_sa.models import Job
+
+
+def progress(seen: Job) -> str:
+    report = seen.progress or {}
+    fraction = report.get("fraction")
+    bar = "" if fraction is None else f"[{'#' * round(20 * fraction):-<20}] {fraction:4.0%} "
+    return f"{bar}{report.get('message') or ''}"
+
+
+def show(story: Story) -> None:
+    seen = story.job
+    times = {name: getattr(seen, f"{name}_at") for name in ("created", "scheduled", "started", "finished", "deadline")}
+    facts = {
+        "id": seen.id,
+        "actor": seen.actor,
+        "status": seen.status + " (archived)" * story.is_archived,
+        "waiting": story.why_waiting,
+        "held by": ", ".join(story.held_by),
+        "queue": f"{seen.queue}, priority {seen.priority}",
+        "attempt": f"{seen.attempt}, with {seen.failures} of {seen.max_attempts} failures",
+        "progress": progress(seen),
+        "error": seen.error_class and f"{seen.error_class}: {seen.error_message}",
+        "worker": seen.locked_by_worker,
+        "lock": seen.lock_key,
+        "unique key": seen.unique_key,
+        **{name: at and f"{at:%Y-%m-%d %H:%M:%S %Z} ({relative(at, story.now)})" for name, at in times.items()},
+    }
+    for name, value in facts.items():
+        if value:
+            listing.note(f"{name:<12}{value}")
+    for name, text in story.documents.items():
+        _section(name.capitalize(), [] if text is None or text.split() == ["{", "}"] else text.split("\n"))
+    for attempt in story.attempts:
+        lines = (attempt.traceback or attempt.error_message or f"started {attempt.started_at}").rstrip().split("\n")
+        _section(f"Attempt {attempt.attempt}: {attempt.outcome}", lines)
+    _section("Steps", [f"{step.name} = {step.value}" for step in story.steps])
+    _section("Events", [f"{event.occurred_at:%Y-%m-%d %H:%M:%S} {event.kind} {event.detail}" for event in story.events])
+
+
+def _section(title: str, lines: list[str]) -> None:
+    if lines:
+        click.secho(f"\n{title}", bold=True)
+    for line in lines:
+        listing.note(f"  {line}")
