@@ -16,10 +16,12 @@ from click.testing import CliRunner
 from taskq_sa import Call, ConfigurationError, InvalidArgument, Schedule, actor
 from taskq_sa._core import leader
 from taskq_sa._policy.cron import Tick
+from taskq_sa._policy.turns import Turns
 from taskq_sa.cli import main
 from taskq_sa.worker.factories import FactoryCall
 from tests.support.jobs import noop
 from tests.support.rig import Rig
+from tests.support.scraping import Endpoint
 from tests.support.waiting import wait_until
 from tests.test_failures import latin1_url  # noqa: F401
 
@@ -180,11 +182,13 @@ def test_a_slow_factory_defers_its_peers_but_starves_nothing(one_rig):
     one_rig.cleanup.callback(release.set)
     schedules = [Schedule(f"slow{n}", 0.1, lambda: release.wait(60) and None) for n in range(3)]
     schedules.append(Schedule("z-quick", 0.1, lambda: noop.job()))
-    worker = one_rig.start_worker(noop, schedules=schedules, cron_tick_budget=0.3, cron_payload_factory_timeout=60)
+    worker = one_rig.start_worker(
+        noop, schedules=schedules, cron_tick_budget=0.3, cron_payload_factory_timeout=60, http=0
+    )
     one_rig.client.enqueue(noop.job(), delay=0.2).result(timeout=20)
     wait_until(lambda: len(slots(one_rig, "z-quick")) > 12)
     assert gaps(slots(one_rig, "z-quick")) == {0.1}
-    assert worker._runtime.maintenance.scheduler.deferrals.total() >= 2
+    assert Endpoint.of(worker).value("cron_budget_deferrals_total") >= 2
     worker.finish()
     assert not one_rig.sql("SELECT FROM {s}.cron_schedules WHERE held_until IS NOT NULL")
 
@@ -202,6 +206,22 @@ def test_quick_factories_with_a_backlog_do_not_starve_a_slower_one(one_rig):
     start = len(called)
     wait_until(lambda: len(called) > start + 60)
     assert called[start : start + 60].count("slower") >= 2
+
+
+def test_factories_share_the_time_and_one_that_had_to_wait_goes_first():
+    turns, costs = Turns(), {"slow": 0.99, "medium": 0.09, "quick": 0, "new": 0}
+
+    def play(due, count):
+        for _ in range(count):
+            turns.charge(name := turns.take(due), costs[name])
+            yield name
+
+    taken = list(play(["slow", "medium", "quick"], 1110))
+    assert list(map(taken.count, costs)) == pytest.approx([10, 100, 1000, 0], rel=0.1)
+    assert list(play(["new", "quick"], 10)).count("new") <= 6
+    turns.charge("medium", 0.5)
+    turns.make_up_for(["medium"], 1)
+    assert list(play(["quick", "medium"], 2)) == ["medium", "quick"]
 
 
 async def _hangs():
@@ -345,8 +365,8 @@ def test_a_broken_or_locked_row_holds_up_no_other(one_rig):
         one_rig.client.create_schedule(Schedule(name, 0.1, noop.job()))
     one_rig.sql("UPDATE {s}.cron_schedules SET expression = 'soon' WHERE name = 'broken'")
     holder = one_rig.open_transaction("SELECT FROM {s}.cron_schedules WHERE name = 'locked' FOR UPDATE")
-    worker = one_rig.start_worker(noop, cron_tick_limit=1, cron_auto_disable_threshold=1)
-    wait_until(lambda: worker._runtime.maintenance.scheduler.lock_contention)
+    worker = one_rig.start_worker(noop, cron_tick_limit=1, cron_auto_disable_threshold=1, http=0)
+    Endpoint.of(worker).wait_for("cron_lock_contention_total", lambda count: count > 0)
     assert slots(one_rig, "sound") and not slots(one_rig, "locked")
     assert "'soon' is not a schedule" in info(one_rig, "broken").last_fire_error
     holder.rollback()

@@ -15,6 +15,7 @@ from taskq_sa._telemetry import catalogue as m
 from taskq_sa._telemetry.metrics import Metrics
 
 CRON, PROMOTION, GATES = "cron", "scheduled_to_pending", "blocked_to_pending"
+SHORTEST_REST = 0.02  # What falls due this close together shares a pass.
 _MISSES_TO_DEGRADE = 3
 
 Work = Callable[[Link, int], float]  # Does one batch of at most this size, and returns the seconds until the next.
@@ -36,6 +37,8 @@ class Stamp(NamedTuple):
 
 
 class Chore:
+    """One that is `punctual` never runs early to join the others. One that `can_wait` is put off by a new leader."""
+
     def __init__(
         self,
         name: str,
@@ -44,13 +47,16 @@ class Chore:
         size: int,
         metrics: Metrics,
         rewind: Callable[[], None] = lambda: None,
+        *,
+        punctual: bool = False,
+        can_wait: bool = False,
     ) -> None:
         self.name, self._work, self._metrics, self.rewind = name, work, metrics, rewind
+        self.punctual, self.can_wait = punctual, can_wait
         self._interval = self._rest = interval
         self.breaker = Breaker(size, interval)
         self.began = Stamp.now()
         self.succeeded: Stamp | None = None
-        self.timeouts = self.errors = 0
         self._due_at = self._rests_until = -math.inf
         self._is_hurried = False
 
@@ -97,14 +103,12 @@ class Chore:
 
     def _failed(self, link: Link, error: Exception, seconds: float) -> None:
         if faults.is_timeout(error) or link.timed_out:
-            self.timeouts += 1
             self._metrics.add(m.SWEEP_TIMEOUTS, 1, self.name)
             rest = self.breaker.timed_out(seconds)
             log(logging.WARNING, "sweep.timed_out", faults.describe(error), sweep=self.name, retry_in=round(rest, 1))
         elif faults.is_disconnect(error) and not link.is_open:
             return
         else:
-            self.errors += 1
             self._metrics.add(m.SWEEP_ERRORS, 1, self.name)
             rest = self.breaker.errored()
             trace = None if faults.sqlstate(error) else failures.describe(error).traceback

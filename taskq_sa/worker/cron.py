@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,6 +16,7 @@ from taskq_sa._db.link import Link
 from taskq_sa._log import log, log_sparingly
 from taskq_sa._policy.cron import Entry
 from taskq_sa._policy.ids import new_ids
+from taskq_sa._policy.turns import Turns
 from taskq_sa._telemetry import catalogue as m
 from taskq_sa.schedules import Schedule
 from taskq_sa.worker.factories import FactoryCall
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LOCKED_REST = 0.25
-_CHEAPEST_CALL = 0.01  # Its transactions take time too.
 _CONTENDED_AFTER = 2.0  # Another worker's tick holds a row for far less.
 
 
@@ -56,16 +55,11 @@ class Scheduler:
         self._loop, self._wake = asyncio.get_running_loop(), wake
         self._calls: dict[str, FactoryCall] = {}
         self._overrunning: dict[str, FactoryCall] = {}  # Timed out, in a thread that goes on.
-        self._turn: FactoryCall | None = None  # The call that this tick waits for.
+        self._awaited: FactoryCall | None = None  # The call that this tick waits for.
         self._tick_ends_at: float | None = None
-        self._seconds_taken: dict[str, float] = {}
-        self._deferred: Counter[str] = Counter()
-        self._places: dict[str, float] = {}  # Each call moves a schedule back in line, by the time that it takes.
-        self._front = 0.0
+        self._turns = Turns()
         self._locked: dict[str, tuple[float, float]] = {}  # When each was first and last found locked.
         self.is_busy = True
-        self.deferrals: Counter[str | None] = Counter()
-        self.lock_contention = 0
 
     def step(self, link: Link, most: int) -> float:
         self._finish_calls(link)
@@ -108,28 +102,24 @@ class Scheduler:
             self._commit(link, Firing.finish, call)
             if name not in self._locked or time.monotonic() > call.gives_up_at + HOLD_MARGIN:
                 self._calls.pop(name).cancel()
-                self._seconds_taken[name] = min(call.ended_at, call.gives_up_at) - call.began_at
+                self._turns.charge(name, min(call.ended_at, call.gives_up_at) - call.began_at)
                 if call.is_running:
                     self._overrunning.setdefault(name, call)
 
     def _call_factory(self, link: Link, due: list[str]) -> bool:
         """Start the next one's call. Returns whether those that are due must wait for one that runs."""
-        now, is_taken = time.monotonic(), bool(self._turn and not self._turn.has_result)
+        now, is_taken = time.monotonic(), bool(self._awaited and not self._awaited.has_result)
         if not (due or is_taken):
             self._tick_ends_at = None
         if not due:
             return False
         if self._tick_ends_at is None or now >= self._tick_ends_at:
-            if self._turn and self._turn.ended_at - self._turn.began_at >= self._settings.cron_tick_budget / 2:
-                self._defer(link, due, self._turn)
-            self._tick_ends_at, self._turn = now + self._settings.cron_tick_budget, None
+            if self._awaited and self._awaited.ended_at - self._awaited.began_at >= self._settings.cron_tick_budget / 2:
+                self._defer(link, due, self._awaited)
+            self._tick_ends_at, self._awaited = now + self._settings.cron_tick_budget, None
         elif is_taken:
             return True
-        places = {name: max(self._places.get(name, 0.0), self._front) for name in due}
-        name = min(due, key=lambda name: (-self._deferred[name], places[name], self._seconds_taken.get(name, 0.0)))
-        self._front = min(places.values())
-        self._places[name] = self._front + max(self._seconds_taken.get(name, 0.0), _CHEAPEST_CALL)
-        del self._deferred[name]
+        name = self._turns.take(due)
         if held := self._commit(link, Firing.hold, name):
             call = self._calls[name] = FactoryCall(
                 self._schedules[name], *held, self._settings.cron_payload_factory_timeout
@@ -137,15 +127,14 @@ class Scheduler:
             # A factory that hangs must not gather threads. Its slot times out again, without a second call.
             if name not in self._overrunning or not self._overrunning[name].is_running:
                 self._overrunning.pop(name, None)
-                self._turn = call
+                self._awaited = call
                 call.start(self._loop, self._wake)
         return False
 
     def _defer(self, link: Link, due: list[str], slow: FactoryCall) -> None:
         if peers := [name for name in due if name != slow.schedule.name]:
-            self._deferred.update(peers)
+            self._turns.make_up_for(peers, self._settings.cron_tick_budget)
             for row in link.run(cron.read, self._runtime.tables, peers):
-                self.deferrals[row.entry.definition.actor] += 1
                 self._runtime.metrics.add(m.CRON_DEFERRALS, 1, row.entry.definition.actor or "")
             message = "a slow factory used up the tick's budget"
             log(logging.WARNING, "cron.deferred", message, slow=slow.schedule.name, deferred=len(peers))
@@ -169,6 +158,5 @@ class Scheduler:
         for name in firing.locked:
             since, _ = self._locked[name] = self._locked.get(name, (now,))[0], now
             if now - since >= _CONTENDED_AFTER:
-                self.lock_contention += 1
                 self._runtime.metrics.add(m.CRON_CONTENTION, 1)
                 log_sparingly(logging.WARNING, "cron.locked", f"another transaction holds the due schedule {name}")
