@@ -12,9 +12,11 @@ from taskq_sa._policy.due_cursor import BEGINNING
 from taskq_sa.settings import worker_settings
 from tests.support.jobs import noop
 from tests.support.rig import Rig
+from tests.support.scraping import Endpoint
 from tests.support.waiting import wait_until
 
 HISTORY = ("job_attempts", "job_events", "job_steps")
+SWEEP, PRUNE = "maintenance_leader_sweep_", {"sweep_name": "prune"}
 
 
 @actor(max_attempts=1, backoff=Backoff("fixed", 0))
@@ -136,28 +138,39 @@ def test_leftovers_are_cleared_and_what_is_in_use_stays(one_rig):
     assert one_rig.value("SELECT gate FROM {s}.rate_buckets") == "actor-rate:rare"
 
 
+@pytest.mark.parametrize(("settings", "kept"), [({}, [1, 59]), ({"archive_retention": "failed=forever"}, [1, 59, 61])])
+def test_what_operators_did_is_kept_for_as_long_as_any_job(one_rig, settings, kept):
+    one_rig.sql(
+        "INSERT INTO {s}.job_events (job_id, kind, occurred_at)"
+        " SELECT NULL, days::text, now() - make_interval(days => days) FROM unnest('{1,59,61,61,61}'::int[]) days"
+        " UNION ALL SELECT gen_random_uuid(), 'orphan', now()"
+    )
+    one_rig.start_worker(noop, sweep_batch_size=2, **settings)
+    left = "SELECT array_agg(DISTINCT kind) FROM {s}.job_events"
+    wait_until(lambda: one_rig.value(left) == list(map(str, kept)))
+
+
 def test_a_sweep_that_times_out_shrinks_its_batch_starves_no_other_and_recovers(one_rig):
     holder = one_rig.open_transaction("LOCK {s}.job_events")
     schedule = Schedule("s", 0.1, noop.job())
-    worker = one_rig.start_worker(noop, schedules=[schedule], retention=0, archive_retention=0, sweep_interval=0.01)
-    prune = worker._runtime.maintenance.chores["prune"]
-    wait_until(lambda: prune.breaker.size < 1000)
-    assert prune.timeouts >= 2 and not prune.errors
+    settings = {"retention": 0, "archive_retention": 0, "sweep_interval": 0.01, "http": 0}
+    endpoint = Endpoint.of(one_rig.start_worker(noop, schedules=[schedule], **settings))
+    endpoint.wait_for(f"{SWEEP}batch_size", lambda size: size < 1000, **PRUNE)
+    assert endpoint.value(f"{SWEEP}timeouts_total", **PRUNE) >= 2
+    assert endpoint.value(f"{SWEEP}unexpected_errors_total", **PRUNE) == 0
     handle = one_rig.client.enqueue(noop.job(), delay=0.1)
     one_rig.wait_for(handle, "succeeded")
     wait_until(lambda: one_rig.client.count(status="succeeded") > 5)
     holder.rollback()
-    wait_until(
-        lambda: prune.breaker.size == 1000 and not one_rig.sql("SELECT FROM {s}.jobs WHERE id = :id", id=handle.id)
-    )
+    endpoint.wait_for(f"{SWEEP}batch_size", 1000, **PRUNE)
+    wait_until(lambda: not one_rig.sql("SELECT FROM {s}.jobs WHERE id = :id", id=handle.id))
 
 
 def test_a_sweep_with_an_unexpected_error_rests_while_the_others_go_on(one_rig, caplog):
     one_rig.sql("ALTER TABLE {s}.jobs_archive ADD CHECK (false)")
-    worker = one_rig.start_worker(noop, retention=0)
+    worker = one_rig.start_worker(noop, retention=0, http=0)
     one_rig.client.enqueue(noop.job())
-    prune = worker._runtime.maintenance.chores["prune"]
-    wait_until(lambda: prune.errors)
+    Endpoint.of(worker).wait_for(f"{SWEEP}unexpected_errors_total", 1, **PRUNE)
     one_rig.client.enqueue(noop.job(), delay=1).result(timeout=20)
     worker.finish()
     (record,) = [r for r in caplog.records if r.event == "sweep.failed"]

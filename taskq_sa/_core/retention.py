@@ -39,6 +39,11 @@ def clear_orphans(conn: sa.Connection, t: Tables, table: sa.Table, after: UUID, 
     return last
 
 
+def clear_actions(conn: sa.Connection, t: Tables, keep: float, limit: int) -> None:
+    """Delete old events that belong to no job: what operators did to queues, actors, schedules and workers."""
+    conn.execute(_clear_actions(t), values(keep=keep, limit=limit))
+
+
 def clear_workers(conn: sa.Connection, t: Tables, keep: float, limit: int) -> int:
     return conn.execute(_clear_workers(t), values(keep=keep, limit=limit)).rowcount
 
@@ -118,6 +123,12 @@ def _clear_orphans(t: Tables, table: sa.Table) -> Select:
     owners = (sa.select(each.c.id).where(each.c.id == looked.c.key).scalar_subquery() for each in (t.jobs, t.archive))
     orphans = sa.select(looked.c.key).where(func.coalesce(*owners).is_(None))
     return _last_if_full(looked, _delete(table, sa.select().where(among(table.c.job_id, orphans))))
+
+
+@cache
+def _clear_actions(t: Tables) -> sa.Delete:
+    event = t.events.c
+    return _delete(t.events, sa.select().where(event.job_id.is_(None), event.occurred_at < _LONG_AGO).limit(_LIMIT))
 
 
 @cache

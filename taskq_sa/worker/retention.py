@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import partial
 from uuid import UUID
 
 from taskq_sa._core import retention
@@ -36,7 +35,8 @@ def chores(t: Tables, settings: Settings, metrics: Metrics) -> list[Chore]:
         keep = _LEASES_TO_KEEP_WORKERS * settings.lock_lease
         return 0 if link.run(retention.clear_workers, t, keep, limit) == limit else interval
 
-    leftovers = _Leftovers(t, interval)
+    longest_life = max(keep + settings.archive_retention[status] for status, keep in settings.retention.items())
+    leftovers = _Leftovers(t, interval, longest_life)
     works = {
         "prune": _ByAge(prune, settings.retention, interval).step,
         "archive_expiry": _ByAge(expire, settings.archive_retention, interval).step,
@@ -44,7 +44,7 @@ def chores(t: Tables, settings: Settings, metrics: Metrics) -> list[Chore]:
         "idle_buckets": leftovers.clear_buckets,
         "orphaned_history": leftovers.clear_orphans,
     }
-    return list(map(partial(Chore, interval=interval, size=size, metrics=metrics), works, works.values()))
+    return [Chore(name, work, interval, size, metrics, can_wait=True) for name, work in works.items()]
 
 
 class _ByAge:
@@ -92,8 +92,8 @@ class _ByAge:
 class _Leftovers:
     """Goes round tables that have no index on what it looks for."""
 
-    def __init__(self, t: Tables, interval: float) -> None:
-        self._tables, self._interval = t, interval
+    def __init__(self, t: Tables, interval: float, keep_actions: float) -> None:
+        self._tables, self._interval, self._keep_actions = t, interval, keep_actions
         self._gate = ""
         self._job_ids = dict.fromkeys(retention.histories(t), UUID(int=0))
 
@@ -102,6 +102,8 @@ class _Leftovers:
         return self._interval / 100 if self._gate else self._interval
 
     def clear_orphans(self, link: Link, size: int) -> float:
+        if self._keep_actions < math.inf:
+            link.run(retention.clear_actions, self._tables, self._keep_actions, size)
         for table, after in self._job_ids.items():
             self._job_ids[table] = link.run(retention.clear_orphans, self._tables, table, after, size) or UUID(int=0)
         return self._interval
