@@ -5,9 +5,9 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from benchmarks.programs.protocol import URL_VARIABLE
 
 ROOT = Path(__file__).resolve().parent.parent
 _PATIENCE = 600.0
+_SETTINGS = ("TASKQ_", "PGQUEUER_", "AWA_", "PROCRASTINATE_", "OBAN_")  # The caller's shell must tune no queue.
 
 
 class Process:
@@ -25,6 +26,7 @@ class Process:
 
     def __init__(self, name: str, popen: subprocess.Popen[str]) -> None:
         self._name, self._popen = name, popen
+        self.pid = popen.pid
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -53,7 +55,16 @@ class Contender:
     program: str  # A module of `benchmarks.programs`.
     unfinished: str  # SQL: whether any job still lacks an outcome, once all have run. It is polled, so keep it cheap.
     succeeded: str  # SQL: how many jobs succeeded.
+    waiting: str  # SQL: how many jobs wait, before any worker has run.
+    best: Mapping[str, Any] = field(hash=False)  # The arguments of `work` with which it drains fastest.
     requirements: tuple[str, ...] = ()  # With none, it runs in the benchmark's own environment.
+    python: tuple[int, int] = (3, 11)  # The oldest that it runs on.
+    share: float = 1  # Of a drain's jobs. A slow queue gets fewer, so that its runs last about as long.
+    sync_enqueue: bool = True
+    threads: bool = True  # Whether it documents a way to run a plain function in a thread.
+
+    def interpreter(self) -> Path:
+        return python_with(self.program, self.requirements, self.python)
 
     def call(self, command: str, url: str = "", **arguments: object) -> dict[str, Any]:
         with self.start(command, url, **arguments) as process:
@@ -61,10 +72,8 @@ class Contender:
 
     @contextmanager
     def start(self, command: str, url: str, **arguments: object) -> Iterator[Process]:
-        python = python_with(self.program, self.requirements)
-        argv = [python, "-m", f"benchmarks.programs.{self.program}", command, json.dumps(arguments)]
-        # Settings in the caller's shell must not tune either side.
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("TASKQ_", "PGQUEUER_"))}
+        argv = [self.interpreter(), "-m", f"benchmarks.programs.{self.program}", command, json.dumps(arguments)]
+        env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
         with subprocess.Popen(
             argv, cwd=ROOT, env=env | {URL_VARIABLE: url}, stdout=subprocess.PIPE, text=True
         ) as popen:
@@ -78,18 +87,61 @@ class Contender:
             raise click.ClickException(f"{self.name} recorded {succeeded:,} successes for {jobs:,} jobs")
 
 
+_UVLOOP, _PSYCOPG, _POOL = "uvloop==0.24.0", "psycopg[binary]==3.3.11", "psycopg-pool==3.3.4"
+
 TASKQ = Contender(
     name="taskq_sa",
     program="taskq",
     unfinished="SELECT EXISTS (SELECT FROM taskq.jobs WHERE status = 'running')",
     succeeded="SELECT count(*) FROM taskq.jobs WHERE status = 'succeeded' AND attempt = 1",
+    waiting="SELECT count(*) FROM taskq.jobs WHERE status = 'pending'",
+    best={"concurrency": 500},
 )
 PGQUEUER = Contender(
     name="PgQueuer",
     program="pgq",
     unfinished="SELECT EXISTS (SELECT FROM pgqueuer)",
     succeeded="SELECT count(DISTINCT job_id) FROM pgqueuer_log WHERE status = 'successful'",
-    requirements=("pgqueuer==1.6.0", "asyncpg==0.32.0", "uvloop==0.24.0"),
+    waiting="SELECT count(*) FROM pgqueuer WHERE status = 'queued'",
+    best={"concurrency": 1000},
+    requirements=("pgqueuer==1.6.0", "asyncpg==0.32.0", _PSYCOPG, _UVLOOP),
+)
+AWA = Contender(
+    name="Awa",
+    program="awa_pg",
+    # A job's entry stays beside its outcome, until both are truncated and only a count is kept.
+    unfinished="SELECT (SELECT count(*) FROM awa.ready_entries) > (SELECT count(*) FROM awa.done_entries)"
+    " + (SELECT coalesce(sum(completed_count), 0) FROM awa.receipt_completion_batches)",
+    succeeded="SELECT (SELECT count(*) FROM awa.terminal_jobs WHERE state = 'completed')"
+    " + (SELECT coalesce(sum(pruned_completed_count), 0)::bigint FROM awa.queue_terminal_rollups)",
+    waiting="SELECT count(*) FROM awa.ready_entries",
+    best={"concurrency": 1000},
+    requirements=("awa-pg==0.6.9", _UVLOOP),
+    share=0.4,
+    threads=False,
+)
+PROCRASTINATE = Contender(
+    name="Procrastinate",
+    program="procrast",
+    unfinished="SELECT EXISTS (SELECT FROM procrastinate_jobs WHERE status IN ('todo', 'doing'))",
+    succeeded="SELECT count(*) FROM procrastinate_jobs WHERE status = 'succeeded'",
+    waiting="SELECT count(*) FROM procrastinate_jobs WHERE status = 'todo'",
+    best={"concurrency": 100},
+    requirements=("procrastinate==3.10.0", _PSYCOPG, _POOL, _UVLOOP),
+    share=0.05,
+)
+OBAN = Contender(
+    name="Oban",
+    program="oban_py",
+    unfinished="SELECT EXISTS (SELECT FROM oban_jobs WHERE state IN ('available', 'executing'))",
+    succeeded="SELECT count(*) FROM oban_jobs WHERE state = 'completed'",
+    waiting="SELECT count(*) FROM oban_jobs WHERE state = 'available'",
+    best={"concurrency": 1000},
+    requirements=("oban==0.7.0", _PSYCOPG, _POOL, _UVLOOP),
+    python=(3, 12),
+    share=0.15,
+    sync_enqueue=False,
+    threads=False,
 )
 OBSERVED = replace(TASKQ, name="observed", program="taskq_observed")
-CONTENDERS = (TASKQ, PGQUEUER)
+CONTENDERS = (TASKQ, PGQUEUER, AWA, PROCRASTINATE, OBAN)

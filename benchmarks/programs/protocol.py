@@ -1,33 +1,72 @@
 """How a queue's program talks to the benchmark: a command as arguments, and lines of JSON back.
 
-Each program has `describe()`, `install()`, `enqueue(jobs)` and `work(jobs, concurrency)`. The last reports when
-it has run that many jobs, and works until it is killed. Only the standard library may be imported here.
+| Command | Does |
+|---|---|
+| `describe()`, `install()` | Names its versions and settings; creates its tables |
+| `enqueue(jobs, calls=1)` | Makes that many bulk calls, of `jobs` jobs each |
+| `enqueue_async(calls)`, `enqueue_sync(calls)` | Enqueues one job a call, each in its own commit |
+| `work(jobs, concurrency)` | Reports when it has run that many jobs, and works until it is killed |
+
+A job has no arguments and does nothing. With `threads`, it is a plain function that runs in a thread.
+Only the standard library may be imported here.
 """
 
+import asyncio
+import itertools
 import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from importlib import metadata
 from typing import Any
 
 URL_VARIABLE = "BENCHMARK_URL"  # Not an argument, which would show its password to every user.
 
+Calls = int | list[float]  # That many, back to back; or one at each of these monotonic times.
+
 
 class Countdown:
-    """Start it just before the worker starts, and tick it in each job."""
+    """Start it just before the worker starts, and tick it in each job. If `timed`, it reports when each began."""
 
-    def __init__(self, jobs: int) -> None:
-        self._left = jobs
+    def __init__(self, jobs: int, timed: bool = False) -> None:
+        self._jobs, self._timed = jobs, timed
+        self._count = itertools.count(1)  # Threads can share it.
+        self._times: list[float] = []
 
     def start(self) -> None:
         self._started = time.monotonic()  # One clock for all the processes of a machine.
 
     def tick(self) -> None:
-        self._left -= 1
-        if not self._left:
-            send({"started": self._started})
+        if self._timed:
+            self._times.append(time.monotonic())
+        if next(self._count) == self._jobs:
+            send({"started": self._started, "times": self._times})
+
+
+def repeat(call: Callable[[], object], calls: Calls) -> dict[str, Any]:
+    """When each call began, and when the last one ended."""
+    times = []
+    for moment in _moments(calls):
+        if moment:
+            time.sleep(max(moment - time.monotonic(), 0))
+        times.append(time.monotonic())
+        call()
+    return {"times": times, "ended": time.monotonic()}
+
+
+async def repeat_async(call: Callable[[], Awaitable[object]], calls: Calls) -> dict[str, Any]:
+    times = []
+    for moment in _moments(calls):
+        if moment:
+            await asyncio.sleep(moment - time.monotonic())
+        times.append(time.monotonic())
+        await call()
+    return {"times": times, "ended": time.monotonic()}
+
+
+def _moments(calls: Calls) -> list[float]:
+    return [0.0] * calls if isinstance(calls, int) else calls
 
 
 def serve(*commands: Callable[..., dict[str, Any] | None]) -> None:

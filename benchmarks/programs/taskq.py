@@ -6,10 +6,10 @@ from typing import Any
 
 # A worker would load these as it starts. Imports stay off the clock for every queue.
 import asyncpg  # noqa: F401
-import uvloop  # noqa: F401
+import uvloop
 
-from benchmarks.programs.protocol import Countdown, serve, url, versions
-from taskq_sa import Actor, Client, Worker, actor
+from benchmarks.programs.protocol import Calls, Countdown, repeat, repeat_async, serve, url, versions
+from taskq_sa import Actor, AsyncClient, Client, Worker, actor
 
 
 def noop_actor(tick: Callable[[], None] = lambda: None) -> Actor[[], None]:
@@ -29,15 +29,35 @@ def install() -> None:
         client.migrate()
 
 
-def enqueue(jobs: int) -> None:
+def enqueue(jobs: int, calls: Calls = 1) -> dict[str, Any]:
     noop = noop_actor()
     with Client(url()) as client:
-        client.enqueue_many(noop.job() for _ in range(jobs))
+        return repeat(lambda: client.enqueue_many(noop.job() for _ in range(jobs)), calls)
 
 
-def work(jobs: int, concurrency: int, **settings: Any) -> None:
-    countdown = Countdown(jobs)
-    noop = noop_actor(countdown.tick)
+def enqueue_async(calls: Calls) -> dict[str, Any]:
+    noop = noop_actor()
+
+    async def main() -> dict[str, Any]:
+        async with AsyncClient(url()) as client:
+            return await repeat_async(lambda: client.enqueue(noop.job()), calls)
+
+    return uvloop.run(main())
+
+
+def enqueue_sync(calls: Calls) -> dict[str, Any]:
+    noop = noop_actor()
+    with Client(url()) as client:
+        return repeat(lambda: client.enqueue(noop.job()), calls)
+
+
+def work(jobs: int, concurrency: int, threads: bool = False, timed: bool = False, **settings: Any) -> None:
+    countdown = Countdown(jobs, timed)
+
+    def in_thread() -> None:
+        countdown.tick()
+
+    noop = actor(name="noop")(in_thread) if threads else noop_actor(countdown.tick)
     noop.job()  # Loads the parts of pydantic that are imported on first use.
     logging.basicConfig(level=logging.ERROR)
     countdown.start()
@@ -45,4 +65,4 @@ def work(jobs: int, concurrency: int, **settings: Any) -> None:
 
 
 if __name__ == "__main__":
-    serve(describe, install, enqueue, work)
+    serve(describe, install, enqueue, enqueue_async, enqueue_sync, work)
