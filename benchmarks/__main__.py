@@ -4,23 +4,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks import buffers, chaos, drain, drill, horizon, limits, maintenance, pages, report, soak, storage
-from benchmarks.contenders import CONTENDERS, OBSERVED, TASKQ
+from benchmarks import buffers, chaos, comparisons, drill, horizon, limits, maintenance, pages, report, soak, storage
+from benchmarks.contenders import TASKQ
+from benchmarks.options import COUNT, concurrency_option, out_option, url_option
 from benchmarks.server import Server, open_server
 from taskq_sa._embedded import EmbeddedPostgres
-
-COUNT = click.IntRange(min=1)
-
-url_option = click.option(
-    "--url", help="A server, not a pooler, on which to create and drop databases.  [default: an embedded one]"
-)
-out_option = click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=Path(__file__).with_name("results"),
-    help="The folder for the results.  [default: benchmarks/results]",
-)
-concurrency_option = click.option("--concurrency", type=click.IntRange(min=2), default=100)
 
 
 @click.group(context_settings={"show_default": True})
@@ -28,36 +16,8 @@ def main() -> None:
     """Measure taskq_sa. Leave the machine otherwise idle."""
 
 
-@main.command("drain")
-@click.option("--jobs", type=COUNT, default=20_000)
-@click.option("--runs", type=COUNT, default=5, help="For each queue.")
-@click.option("--observed", is_flag=True, help="Also measure a worker whose /metrics is scraped every second.")
-@concurrency_option
-@url_option
-@out_option
-def drain_command(jobs: int, runs: int, observed: bool, concurrency: int, url: str | None, out: Path) -> None:
-    """One worker drains no-op jobs, beside other queues."""
-    out.mkdir(parents=True, exist_ok=True)
-    with open_server(url) as server:
-        contenders = [*CONTENDERS, OBSERVED] if observed else CONTENDERS
-        report.save(out / "drain.json", server, contenders, drain.measure(server, contenders, jobs, concurrency, runs))
-
-
-@main.command("horizon")
-@click.option("--jobs", type=COUNT, default=200_000)
-@click.option("--rounds", type=COUNT, default=10, help="Each enqueues its share of the jobs and gives one point.")
-@concurrency_option
-@url_option
-@out_option
-def horizon_command(jobs: int, rounds: int, concurrency: int, url: str | None, out: Path) -> None:
-    """Claims under a pinned MVCC horizon, cursor on and off."""
-    if jobs % rounds or jobs // rounds < 2 * concurrency:
-        raise click.UsageError("--jobs must divide evenly into --rounds, each at least twice --concurrency")
-    out.mkdir(parents=True, exist_ok=True)
-    with open_server(url) as server:
-        results = horizon.measure(server, jobs, rounds, concurrency)
-        report.save(out / "horizon.json", server, horizon.VARIANTS, results)
-    horizon.draw(out / "horizon.json", out / "horizon.png")
+for command in (*comparisons.COMMANDS, horizon.command):
+    main.add_command(command)
 
 
 @main.command("buffers")

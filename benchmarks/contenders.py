@@ -1,6 +1,7 @@
 """The queues that are measured, and how to start their programs. A new one is an entry here and a program."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -85,6 +86,13 @@ class Contender:
     def verify(self, succeeded: int, jobs: int) -> None:
         if succeeded != jobs:
             raise click.ClickException(f"{self.name} recorded {succeeded:,} successes for {jobs:,} jobs")
+
+    def verify_stored(self, waiting: int, jobs: int) -> None:
+        if waiting != jobs:
+            raise click.ClickException(f"{self.name} stored {waiting:,} of {jobs:,} jobs")
+
+    def share_of(self, jobs: int) -> int:
+        return math.ceil(jobs * self.share)
 
 
 _UVLOOP, _PSYCOPG, _POOL = "uvloop==0.24.0", "psycopg[binary]==3.3.11", "psycopg-pool==3.3.4"

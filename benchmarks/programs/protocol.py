@@ -17,13 +17,14 @@ import json
 import os
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from importlib import metadata
 from typing import Any
 
 URL_VARIABLE = "BENCHMARK_URL"  # Not an argument, which would show its password to every user.
 
-Calls = int | list[float]  # That many, back to back; or one at each of these monotonic times.
+# Back to back, a number of them or for {"seconds": ...} after the first; or one at each of a list of monotonic times.
+Calls = int | dict[str, float] | list[float]
 
 
 class Countdown:
@@ -65,8 +66,16 @@ async def repeat_async(call: Callable[[], Awaitable[object]], calls: Calls) -> d
     return {"times": times, "ended": time.monotonic()}
 
 
-def _moments(calls: Calls) -> list[float]:
-    return [0.0] * calls if isinstance(calls, int) else calls
+def _moments(calls: Calls) -> Iterator[float | None]:
+    if isinstance(calls, int):
+        yield from itertools.repeat(None, calls)
+    elif isinstance(calls, list):
+        yield from calls
+    else:
+        yield None
+        end = time.monotonic() + calls["seconds"]
+        while time.monotonic() < end:
+            yield None
 
 
 def serve(*commands: Callable[..., dict[str, Any] | None]) -> None:

@@ -1,0 +1,66 @@
+"""From the start of an enqueue call, in another process, to the job's first line, on an idle worker.
+
+Every queue's worker and producer are up at once, and the producers take turns at uneven times. So the queues
+share the machine's moods, and no two jobs overlap. Producers use each queue's async call.
+"""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from benchmarks.contenders import TASKQ, Contender
+from benchmarks.drain import await_outcomes
+from benchmarks.rounds import Results, conclude, in_turn, installed, progress
+from benchmarks.server import Server, connect, scalar
+
+_SYNC = replace(TASKQ, name="taskq_sa, sync producer")
+_START_UP = 4.0  # Seconds for the processes to start.
+_WARM_UP, _WARM_UP_GAP = 20, 0.1  # Jobs that are not counted: drivers and the server prepare after five or so.
+
+
+def measure(server: Server, contenders: Sequence[Contender], jobs: int, gap: float, runs: int) -> Results:
+    """Each run has new workers. The p99 is over the jobs of all runs, since one run has too few."""
+    contenders = [*contenders, _SYNC] if TASKQ in contenders else contenders
+    samples: dict[str, list[list[float]]] = {each.name: [] for each in contenders}
+    for run in range(runs):
+        progress(f"Enqueue to start, run {run + 1}/{runs}: about {_START_UP + jobs * gap:.0f} s")
+        for name, milliseconds in _run(server, in_turn(contenders, run), jobs, gap, random.Random(run)).items():
+            samples[name].append(milliseconds)
+    p50 = {name: [_percentile(run, 50) for run in each] for name, each in samples.items()}
+    p99 = {name: [_percentile([ms for run in each for ms in run], 99)] for name, each in samples.items()}
+    return {
+        "p50": conclude("Enqueue to start, p50", "ms", p50) | {"gap_seconds": gap, "samples": samples},
+        "p99": conclude("Enqueue to start, p99", "ms", p99) | {"jobs": jobs * runs},
+    }
+
+
+def _run(
+    server: Server, contenders: Sequence[Contender], jobs: int, gap: float, chance: random.Random
+) -> dict[str, list[float]]:
+    total = _WARM_UP + jobs
+    with ExitStack() as stack:
+        urls = {each.name: stack.enter_context(installed(server, each)) for each in contenders}
+        moment, turns = time.monotonic() + _START_UP, {each.name: [] for each in contenders}
+        for pause in [_WARM_UP_GAP] * (_WARM_UP - 1) + [gap] * (jobs + 1):
+            for each in contenders:
+                turns[each.name].append(moment)
+                moment += chance.uniform(0.75, 1.25) * pause / len(contenders)
+        workers, producers = {}, {}
+        for each in contenders:
+            url, command = urls[each.name], "enqueue_sync" if each is _SYNC else "enqueue_async"
+            workers[each.name] = stack.enter_context(each.start("work", url, jobs=total, concurrency=100, timed=True))
+            producers[each.name] = stack.enter_context(each.start(command, url, calls=turns[each.name]))
+        sent = {name: producer.receive()["times"] for name, producer in producers.items()}
+        began = {name: worker.receive()["times"] for name, worker in workers.items()}
+        for each in contenders:
+            with connect(urls[each.name]) as conn:
+                await_outcomes(conn, each)
+                each.verify(scalar(conn, each.succeeded), total)
+    return {name: [1000 * (b - a) for a, b in zip(sent[name], began[name], strict=True)][_WARM_UP:] for name in sent}
+
+
+def _percentile(values: list[float], percent: int) -> float:
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
