@@ -1,17 +1,15 @@
-"""`taskq_probed` without the claim cursor: every claim reads every lane from its start, as a plain one does."""
+"""A switch for the claim cursor. While it is off, every claim reads every lane from its start, as a plain one does."""
 
-from benchmarks.programs.protocol import serve
-from benchmarks.programs.taskq import describe, enqueue, install
-from benchmarks.programs.taskq_probed import work
 from taskq_sa._policy.claim_cursor import ClaimCursor, Range
 from taskq_sa._policy.stamps import key_of
 
+_SHIPPED = ClaimCursor.ranges, ClaimCursor.advance
 
-def whole_lanes(cursor: ClaimCursor) -> list[Range]:
+
+def switch_cursor(*, on: bool) -> None:
+    """The cursor stays true while it is off, since it goes on opening ranges and closes none."""
+    ClaimCursor.ranges, ClaimCursor.advance = _SHIPPED if on else (_whole_lanes, lambda cursor, heads: None)
+
+
+def _whole_lanes(cursor: ClaimCursor) -> list[Range]:
     return [Range(lane, 0, key_of(2**63 - 1)) for lane in sorted(cursor.lanes, key=lambda lane: -lane[0])]
-
-
-if __name__ == "__main__":
-    ClaimCursor.ranges = whole_lanes
-    ClaimCursor.advance = lambda cursor, heads: None
-    serve(describe, install, enqueue, work)

@@ -1,16 +1,15 @@
-"""taskq_sa with its claims measured. The worker reports after every `jobs` jobs, which is one round."""
+"""Measures the claims of a taskq_sa worker. A `Probe` reports after every `jobs` jobs, which is one round."""
 
 import math
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import sqlalchemy as sa
 
-from benchmarks.programs.protocol import send, serve, url
-from benchmarks.programs.taskq import describe, enqueue, install, noop_actor
-from taskq_sa import Worker
+from benchmarks.programs.protocol import send
 from taskq_sa._core import claim, session
 
 _COUNT_EVERY = 20  # Counting buffers takes four more round trips, so few claims do it, and those are not timed.
@@ -30,11 +29,8 @@ class Probe:
     def claim(self, conn: sa.Connection, *args: Any) -> claim.Batch:
         began, claims = time.monotonic(), len(self._seconds) + len(self._buffers)
         if claims % _COUNT_EVERY == 1:
-            # The server resets these counters only between transactions.
-            with nullcontext() if conn.connection.driver_connection.is_in_transaction() else session.transaction(conn):
-                before = conn.execute(_BUFFERS).scalar_one()
-                result = self._claim(conn, *args)
-                samples, sample = self._buffers, float(conn.execute(_BUFFERS).scalar_one() - before)
+            result, sample = with_buffers(self._claim, conn, *args)
+            samples = self._buffers
         else:
             result = self._claim(conn, *args)
             samples, sample = self._seconds, time.monotonic() - began
@@ -63,15 +59,13 @@ class Probe:
         self._buffers: list[float] = []
 
 
+def with_buffers(run: Callable[..., claim.Batch], conn: sa.Connection, *args: Any) -> tuple[claim.Batch, float]:
+    """A claim, and how many buffers of `jobs` and its indexes it touched."""
+    # The server resets these counters only between transactions.
+    with nullcontext() if conn.connection.driver_connection.is_in_transaction() else session.transaction(conn):
+        before = conn.execute(_BUFFERS).scalar_one()
+        return run(conn, *args), float(conn.execute(_BUFFERS).scalar_one() - before)
+
+
 def _percentile(values: list[float], percent: int) -> float:
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
-
-
-def work(jobs: int, concurrency: int) -> None:
-    probe = Probe(jobs)
-    claim.claim = probe.claim
-    Worker(url(), [noop_actor(probe.tick)], concurrency=concurrency).run()
-
-
-if __name__ == "__main__":
-    serve(describe, install, enqueue, work)

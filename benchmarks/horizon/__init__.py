@@ -1,0 +1,91 @@
+"""What a pinned MVCC horizon does to a long-lived worker as finished jobs pile up behind it, and how it recovers."""
+
+import subprocess
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import report
+from benchmarks.contenders import ROOT, TASKQ
+from benchmarks.environments import python_with
+from benchmarks.horizon.plan import PEERS, QUEUES, Plan
+from benchmarks.horizon.ratios import ratios, summary
+from benchmarks.horizon.rounds import run_tracks
+from benchmarks.server import Server, open_server
+
+_DEFAULT, _COUNT = Plan(), click.IntRange(min=1)
+_NOTES = (
+    "Rates and claim times are from the middle nine tenths of each round, by the worker's own clock.",
+    "Only taskq_sa has retries, delayed jobs and scraped metrics. The peers run plain no-op jobs.",
+    "A peer that `stopped_short` ran out of `budget_seconds`. Its closing rounds are at the history that it `reached`.",
+    "With the cursor off only short rounds are measured. The history between them is built with the cursor on.",
+    "A peer's claim time is that of its own fetch call, whatever the size of its batch. Awa's is inside Rust.",
+    "`buffers_per_job` counts all of a queue's tables and indexes: enqueueing, vacuum and idle polling too.",
+    "All workers and servers stay up, so one track's autovacuum and idle polling fall on the rounds of all.",
+)
+
+
+def run(server: Server, out: Path, plan: Plan = _DEFAULT) -> dict[str, Any]:
+    """Measures, and writes horizon.json and the charts. The conclusions are under "ratios".
+
+    If a job did not end as it should, or a pin did not hold, it raises after writing them.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    painter = python_with("charts", ["matplotlib>=3.9"])  # First, so that a failed install wastes no run.
+    began = time.monotonic()
+    tracks = {track.name: track.results() for track in run_tracks(server, plan)}
+    results = {"plan": asdict(plan), "seconds": time.monotonic() - began, "notes": _NOTES}
+    results |= {"ratios": ratios(tracks, server.embedded), "tracks": tracks}
+    click.echo("\n".join(summary(results)))
+    path = out.resolve() / "horizon.json"
+    report.save(path, server, [TASKQ, *(peer for queue, peer in PEERS.items() if queue in plan.queues)], results)
+    subprocess.run([painter, "-m", "benchmarks.programs.horizon_chart", path, path.parent], cwd=ROOT, check=True)
+    if violations := [track["violation"] for track in tracks.values() if track["violation"]]:
+        raise click.ClickException("; ".join(violations))
+    return results
+
+
+@click.command("horizon")
+@click.option("--jobs", type=_COUNT, default=_DEFAULT.jobs, help="To finish under each pin.")
+@click.option("--rounds", type=_COUNT, default=_DEFAULT.rounds, help="Each has its share of the jobs, and is a point.")
+@click.option("--closing-rounds", type=_COUNT, default=_DEFAULT.closing_rounds, help="Short ones, for the ratios.")
+@click.option("--concurrency", type=click.IntRange(min=2), default=_DEFAULT.concurrency)
+@click.option(
+    "--one-in",
+    type=click.IntRange(min=50),
+    default=_DEFAULT.one_in,
+    help="Of our jobs, one in this many is retried, and as many are delayed.",
+)
+@click.option(
+    "--pin",
+    "pins",
+    type=click.Choice(_DEFAULT.pins),
+    multiple=True,
+    default=_DEFAULT.pins,
+    help="For taskq_sa as shipped. The other queues get the snapshot.",
+)
+@click.option("--only", "queues", type=click.Choice(QUEUES, case_sensitive=False), multiple=True, default=QUEUES)
+@click.option(
+    "--patience",
+    type=click.FloatRange(min=0, min_open=True),
+    default=_DEFAULT.patience,
+    help="Multiplies the time that each peer is given.",
+)
+@click.option("--url", help="A server, not a pooler, for all but the pins that write.  [default: embedded ones]")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=ROOT / "benchmarks" / "results",
+    show_default="benchmarks/results",
+    help="The folder for the results.",
+)
+def command(url: str | None, out: Path, **options: Any) -> None:
+    """Every queue under a pinned MVCC horizon, and its recovery."""
+    plan = Plan(**options)
+    if plan.step < 2 * plan.smallest_round:
+        raise click.UsageError("--jobs must give each of --rounds at least ten times --concurrency")
+    with open_server(url) as server:
+        run(server, out, plan)
