@@ -4,7 +4,20 @@ from pathlib import Path
 
 import click
 
-from benchmarks import buffers, chaos, comparisons, drill, horizon, limits, maintenance, pages, report, soak, storage
+from benchmarks import (
+    buffers,
+    chaos,
+    comparisons,
+    drill,
+    everything,
+    horizon,
+    limits,
+    maintenance,
+    pages,
+    report,
+    soak,
+    storage,
+)
 from benchmarks.contenders import TASKQ
 from benchmarks.options import COUNT, concurrency_option, out_option, url_option
 from benchmarks.server import Server, open_server
@@ -16,7 +29,7 @@ def main() -> None:
     """Measure taskq_sa. Leave the machine otherwise idle."""
 
 
-for command in (*comparisons.COMMANDS, horizon.command):
+for command in (everything.command, *comparisons.COMMANDS, horizon.command):
     main.add_command(command)
 
 

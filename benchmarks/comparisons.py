@@ -7,13 +7,14 @@ from typing import Any
 
 import click
 
-from benchmarks import drain, enqueue, latency, producers, report
+from benchmarks import drain, enqueue, idle, latency, producers, report, scaling, wal
 from benchmarks.contenders import OBSERVED, TASKQ, Contender
 from benchmarks.options import COUNT, SECONDS, concurrency_option, only_option, out_option, url_option
 from benchmarks.rounds import Results
 from benchmarks.server import Server, open_server
 
 COMMANDS: list[click.Command] = []
+_MEASURES: dict[click.Command, Callable[..., Results]] = {}
 
 
 def _command(name: str) -> Callable[[Callable[..., Results]], Callable[..., Results]]:
@@ -28,9 +29,19 @@ def _command(name: str) -> Callable[[Callable[..., Results]], Callable[..., Resu
                 report.save(out / f"{name}.json", server, options.get("contenders", [TASKQ]), results)
 
         COMMANDS.append(url_option(out_option(click.command(name)(run))))
+        _MEASURES[COMMANDS[-1]] = measure
         return measure
 
     return register
+
+
+def measure_with(command: click.Command, server: Server, arguments: list[str], contenders: list[Contender]) -> Results:
+    """Runs a command's measure on this server, with its defaults wherever the arguments say nothing."""
+    options = command.make_context(command.name, list(arguments)).params
+    del options["url"], options["out"]
+    if "contenders" in options:
+        options["contenders"] = contenders
+    return _MEASURES[command](server, **options)
 
 
 def _runs(default: int) -> Callable[..., Any]:
@@ -100,3 +111,31 @@ def _producers(server: Server, **options: Any) -> Results:
 def _latency(server: Server, **options: Any) -> Results:
     """From an enqueue to the job's start, on an idle worker."""
     return latency.measure(server, **options)
+
+
+@_command("wal")
+@_jobs(20_000)
+@_runs(3)
+@only_option
+def _wal(server: Server, **options: Any) -> Results:
+    """The WAL bytes of a job's life."""
+    return wal.measure(server, **options)
+
+
+@_command("scaling")
+@click.option("--backlog", type=COUNT, default=20_000)
+@_runs(5)
+def _scaling(server: Server, backlog: int, runs: int) -> Results:
+    """A claim's cost with more jobs, actors or queues."""
+    if backlog < scaling.jobs_needed(runs):
+        raise click.UsageError(f"--backlog must be at least {scaling.jobs_needed(runs)} for this many --runs")
+    return scaling.measure(server, backlog, runs)
+
+
+@_command("idle")
+@click.option("--seconds", type=SECONDS, default=10.0, help="Of each run.")
+@_runs(3)
+@only_option
+def _idle(server: Server, **options: Any) -> Results:
+    """An idle worker's CPU share and connections."""
+    return idle.measure(server, **options)

@@ -120,7 +120,8 @@ AWA = Contender(
     # A job's entry stays beside its outcome, until both are truncated and only a count is kept.
     unfinished="SELECT (SELECT count(*) FROM awa.ready_entries) > (SELECT count(*) FROM awa.done_entries)"
     " + (SELECT coalesce(sum(completed_count), 0) FROM awa.receipt_completion_batches)",
-    succeeded="SELECT (SELECT count(*) FROM awa.terminal_jobs WHERE state = 'completed')"
+    succeeded="SELECT (SELECT count(*) FROM awa.done_entries WHERE state = 'completed')"
+    " + (SELECT coalesce(sum(completed_count), 0) FROM awa.receipt_completion_batches)"
     " + (SELECT coalesce(sum(pruned_completed_count), 0)::bigint FROM awa.queue_terminal_rollups)",
     waiting="SELECT count(*) FROM awa.ready_entries",
     best={"concurrency": 1000},

@@ -1,0 +1,74 @@
+"""Every comparison and then the horizon benchmark, with a chart and a table of the targets."""
+
+import subprocess
+import time
+from pathlib import Path
+
+import click
+
+from benchmarks import comparisons, horizon, idle, report, targets
+from benchmarks.contenders import ROOT, Contender
+from benchmarks.environments import python_with
+from benchmarks.horizon.plan import CURSORLESS, SHIPPED, Plan
+from benchmarks.options import only_option, out_option, url_option
+from benchmarks.rounds import Results
+from benchmarks.server import open_server
+
+_QUICK = {
+    "drain": "--runs 1 --jobs 4000",
+    "best": "--runs 1 --jobs 4000",
+    "threads": "--runs 1 --jobs 4000",
+    "enqueue": "--runs 1 --seconds 0.3",
+    "producers": "--runs 1",
+    "latency": "--runs 1 --jobs 5",
+    "wal": "--runs 1 --jobs 4000",
+    "scaling": "--runs 1 --backlog 6000",
+    "idle": "--runs 1 --seconds 3",
+}
+
+
+@click.command("all")
+@click.option("--skip", type=click.Choice([*_QUICK, "horizon"]), multiple=True, help="May be repeated.")
+@click.option("--quick", is_flag=True, help="One small run of each, to see that it works. Its figures mean little.")
+@only_option
+@url_option
+@out_option
+def command(skip: tuple[str, ...], quick: bool, contenders: list[Contender], url: str | None, out: Path) -> None:
+    """Every comparison and the horizon benchmark, against the targets."""
+    out.mkdir(parents=True, exist_ok=True)
+    # First, so that a failed install wastes no run.
+    painter = python_with("charts", ["matplotlib>=3.9"])
+    for contender in contenders:
+        contender.interpreter()
+    left_out = {*skip, *([] if idle.IS_POSSIBLE else ["idle"])}
+    steps = [each for each in comparisons.COMMANDS if each.name not in left_out]
+    path, chart = out.resolve() / "comparison.json", out.resolve() / "comparison.png"
+    results: Results = {}
+    pinned: Results = {}
+    began = time.monotonic()
+    with open_server(url) as server:
+        for done, step in enumerate(steps):
+            _announce(f"{step.name}, {done + 1} of {len(steps)}", began)
+            arguments = _QUICK[str(step.name)].split() if quick else []
+            results |= comparisons.measure_with(step, server, arguments, contenders)
+        if steps:
+            report.save(path, server, contenders, results)
+            subprocess.run([painter, "-m", "benchmarks.programs.comparison_chart", path, chart], cwd=ROOT, check=True)
+            click.echo(f"Wrote {chart}")
+        if "horizon" not in skip:
+            _announce("horizon", began)
+            pinned = horizon.run(server, out, _plan(contenders, quick))["ratios"]
+        rows = targets.rows(results, pinned)
+        report.save(out / "targets.json", server, [], {"quick": quick, "targets": [row._asdict() for row in rows]})
+    _announce("targets", began)
+    click.echo(targets.table(rows))
+
+
+def _plan(contenders: list[Contender], quick: bool) -> Plan:
+    queues = (SHIPPED, CURSORLESS, *(each.name.lower() for each in contenders if each.requirements))
+    return Plan(queues=queues, jobs=4000, rounds=2, closing_rounds=1, patience=0.05) if quick else Plan(queues=queues)
+
+
+def _announce(title: str, began: float) -> None:
+    minutes, seconds = divmod(round(time.monotonic() - began), 60)
+    click.secho(f"\n[{minutes}:{seconds:02}] {title}", err=True, bold=True)

@@ -1,0 +1,122 @@
+"""What a claim of 100 jobs costs as the backlog, the actors or the queues grow.
+
+Each case has its own database, with the backlog dealt evenly to its actors and queues. The cases take turns, claim
+by claim, with a worker's own cursor and connection settings. Outcomes are written in between, off the clock.
+"""
+
+import statistics
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import NamedTuple
+
+import click
+
+from benchmarks.buffers import BATCH, CountingLink
+from benchmarks.contenders import TASKQ
+from benchmarks.rounds import Results, conclude, in_turn, installed, progress, ratio
+from benchmarks.server import Server, connect, settle
+from taskq_sa import Client, actor
+from taskq_sa._core import finish
+from taskq_sa._core.claim import Claimant
+from taskq_sa._core.tables import tables
+from taskq_sa._db import engines
+from taskq_sa._db.link import Link
+from taskq_sa._policy.outcomes import Outcome
+from taskq_sa.settings import worker_settings
+from taskq_sa.worker.config import Config
+from taskq_sa.worker.feed import Feed
+
+
+class Case(NamedTuple):
+    backlogs: int = 1
+    actors: int = 1
+    queues: int = 1
+
+
+BASE = "1 actor, 1 queue"
+CASES = {
+    BASE: Case(),
+    "10x the backlog": Case(backlogs=10),
+    "200 actors": Case(actors=200),
+    "10 queues": Case(queues=10),
+    "30 queues": Case(queues=30),
+}
+_TIMED, _COUNTED = 12, 3  # Claims in a run. Counting buffers takes more round trips, so those claims are not timed.
+_SCHEMA = "taskq"
+
+
+def jobs_needed(runs: int) -> int:
+    return 2 * (1 + runs) * (_TIMED + _COUNTED) * BATCH  # Half of the backlog is still there at the end.
+
+
+def measure(server: Server, backlog: int, runs: int) -> Results:
+    milliseconds: dict[str, list[float]] = {name: [] for name in CASES}
+    buffers: dict[str, list[float]] = {name: [] for name in CASES}
+    with ExitStack() as stack:
+        claimers = {}
+        for name, case in CASES.items():
+            progress(f"Claim cost: filling {name}")
+            claimers[name] = stack.enter_context(_claimer(server, case, backlog))
+        for run in range(1 + runs):
+            for values, count, sample in ((milliseconds, _TIMED, _Claimer.time), (buffers, _COUNTED, _Claimer.count)):
+                turns = [{name: sample(claimers[name]) for name in in_turn(list(CASES), n)} for n in range(count)]
+                for name in CASES if run else ():  # The first run warms up.
+                    values[name].append(statistics.median(turn[name] for turn in turns))
+    return {
+        "claim_time": _against_base("Time of a claim", "ms", milliseconds) | {"backlog": backlog},
+        "claim_buffers": _against_base("Buffers of a claim", "pages", buffers),
+    }
+
+
+def _against_base(title: str, unit: str, values: dict[str, list[float]]) -> Results:
+    results = conclude(title, unit, values)
+    ratios = {name: ratio(values[name], values[BASE]) for name in CASES if name != BASE}
+    medians = {name: figure["median"] for name, figure in results["figures"].items()}
+    slopes = {name: (medians[name] - medians[BASE]) / (c.queues - 1) for name, c in CASES.items() if c.queues > 1}
+    for name, each in ratios.items():
+        slope = f", {slopes[name]:.2g} {unit} for each further queue" if name in slopes else ""
+        click.echo(f"  {name}: {each['of_medians']:.2f}x{slope}")
+    return results | {"ratios": ratios, "for_each_further_queue": slopes}
+
+
+class _Claimer:
+    def __init__(self, feed: Feed, who: Claimant, link: Link, counting: CountingLink) -> None:
+        self._feed, self._who, self._link, self._counting = feed, who, link, counting
+
+    def time(self) -> float:
+        return 1000 * self._claim(self._link)
+
+    def count(self) -> float:
+        self._claim(self._counting)
+        return self._counting.counts[-1]
+
+    def _claim(self, link: Link) -> float:
+        self._feed.hurry()  # Or only some claims would read a snapshot.
+        began = time.perf_counter()
+        jobs = link.run(self._feed.take, BATCH)
+        seconds = time.perf_counter() - began
+        outcomes = [Outcome(job.id, job.claim_no, "succeeded") for job in jobs]
+        TASKQ.verify(self._link.run(finish.succeed, tables(_SCHEMA), self._who.worker_id, outcomes), BATCH)
+        return seconds
+
+
+async def _noop() -> None:
+    pass
+
+
+@contextmanager
+def _claimer(server: Server, case: Case, backlog: int) -> Iterator[_Claimer]:
+    actors = {f"actor_{n}": actor(name=f"actor_{n}")(_noop) for n in range(case.actors)}
+    queues = tuple(f"queue_{n}" for n in range(case.queues))
+    calls = [each.job().with_options(queue=queue) for each in actors.values() for queue in queues]
+    with installed(server, TASKQ) as url:
+        with Client(url) as client, connect(url) as conn:
+            for _ in range(case.backlogs):
+                client.enqueue_many(calls[n % len(calls)] for n in range(backlog))
+            settle(conn)
+        t, who = tables(_SCHEMA), Claimant(uuid.uuid4(), list(actors), 60.0)
+        engine = engines.engine_for(url, worker_settings({}), asynchronous=False)
+        with closing(Link(engine, 60)) as link, closing(CountingLink(engine, _SCHEMA)) as counting:
+            yield _Claimer(Feed(t, who, actors, Config(t, actors, queues)), who, link, counting)
