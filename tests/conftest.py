@@ -1,12 +1,16 @@
+import faulthandler
 import gc
 import logging
 import os
+import threading
+import uuid
 import zlib
 from contextlib import closing
 from urllib.parse import urlsplit
 
 import psycopg
 import pytest
+import sqlalchemy as sa
 from hypothesis import settings
 from psycopg import sql
 
@@ -23,12 +27,15 @@ gc.set_threshold(10_000, 10, 10)
 
 GIVEN_URL = os.environ.get("TASKQ_TEST_DATABASE_URL")
 
+BACKSTOP = pytest.StashKey[threading.Timer]()
 
 # Their tests take seconds each, and are about processes and timing more than about drivers.
 ONE_DRIVER_EACH = """
     admin cancel cron debounce doctor limits limits_order maintenance metrics outages recovery runtime_control
     stopping timeouts traces_and_logs watchdog
 """
+# Each has a test of half a minute or so, which at the end of a run would keep the other processes waiting.
+LONGEST = "chaos charge_then_order horizon wheel"
 
 
 def pytest_addoption(parser):
@@ -36,16 +43,38 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The slow tests of a file take turns at the drivers."""
+    """The slow tests of a file take turns at the drivers, and the longest files go first."""
+
+    def is_in(files, item):
+        return item.path.stem.removeprefix("test_") in files.split()
 
     def sits_out(item):
         driver = getattr(item, "callspec", None) and item.callspec.params.get("driver")
         turn = DRIVERS[zlib.crc32(item.originalname.encode()) % len(DRIVERS)]
-        return item.path.stem.removeprefix("test_") in ONE_DRIVER_EACH.split() and driver not in (None, turn)
+        return is_in(ONE_DRIVER_EACH, item) and driver not in (None, turn)
 
     if not config.getoption("all_drivers"):
         config.hook.pytest_deselected(items=list(filter(sits_out, items)))
         items[:] = [item for item in items if not sits_out(item)]
+    items.sort(key=lambda item: not is_in(LONGEST, item))
+
+
+def pytest_timeout_set_timer(item, settings):
+    """An event loop may swallow what the timeout's signal raises. Then the process ends, and xdist names the test."""
+
+    def give_up():
+        item.config.pluginmanager.getplugin("capturemanager").suspend_global_capture()
+        faulthandler.dump_traceback(2)
+        os._exit(1)
+
+    timer = item.stash[BACKSTOP] = threading.Timer(settings.timeout + 30, give_up)
+    timer.daemon = True
+    timer.start()
+
+
+def pytest_timeout_cancel_timer(item):
+    if BACKSTOP in item.stash:
+        item.stash[BACKSTOP].cancel()
 
 
 def make_logins_cheap(url):
@@ -74,8 +103,9 @@ def no_ambient_settings(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_internal_errors(caplog):
+def no_internal_errors(caplog, monkeypatch):
     """A worker survives its own bugs by logging them, which must not let a test pass."""
+    monkeypatch.setattr("taskq_sa._log._last_logged", {})  # Or an earlier test's record would mute this one's.
     yield
     records = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
     events = [(r, getattr(r, "event", "")) for r in records]
@@ -111,6 +141,15 @@ def one_rig(database_url, _schemas, tmp_path):
 def bare_rig(database_url, driver, tmp_path):
     with Rig(database_url, driver, tmp_path) as rig:
         yield rig
+
+
+@pytest.fixture
+def latin1_url(database_url, one_rig):
+    name = f"latin1_{uuid.uuid4().hex[:8]}"
+    provider = "LOCALE_PROVIDER libc" if int(one_rig.value("SHOW server_version_num")) >= 150000 else ""
+    one_rig.sql(f"CREATE DATABASE {name} ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0 {provider}")
+    yield sa.make_url(database_url).set(database=name)
+    one_rig.sql(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,6 @@ from taskq_sa.web import AdminUI
 from taskq_sa.web._server import serving
 from tests.support.blocking import unwrapped
 from tests.support.jobs import noop
-from tests.support.launcher import launch
 from tests.support.rig import with_driver
 from tests.support.waiting import wait_until
 
@@ -117,12 +116,8 @@ def test_it_does_not_start_open(one_rig):
 
 
 def test_the_command_serves_localhost_only_and_stops(one_rig):
-    log = one_rig.folder / "ui.log"
-    process = launch("taskq_sa", ["ui", "--bind=0"], one_rig.environment(), log)
-    one_rig.cleanup.callback(process.kill)
-    with httpx.Client(
-        base_url=wait_until(lambda: re.search(r"http://\S+", log.read_text()))[0], trust_env=False
-    ) as http:
+    process = one_rig.spawn("ui", "--bind=0")
+    with httpx.Client(base_url=wait_until(lambda: re.search(r"http://\S+", process.log()))[0], trust_env=False) as http:
         response = http.get("/jobs", timeout=30)
         assert "No jobs yet" in response.text and "default-src 'none'" in response.headers["Content-Security-Policy"]
         for host in ("evil.example", "localhost.evil.example", "127.0.0.1.evil.example:80"):

@@ -18,11 +18,6 @@ TASKQ = os.path.join(sysconfig.get_path("scripts"), "taskq")
 JOBS = "from taskq_sa import actor\n@actor(queue='q')\ndef double(n: int) -> int:\n    return 2 * n\n"
 
 
-@pytest.fixture
-def taskq(one_rig):
-    return lambda *words, **options: CliRunner().invoke(main, words, env=one_rig.environment(), **options)
-
-
 def test_migrate_says_what_it_did(database_url, tmp_path):
     with Rig(database_url, "asyncpg", tmp_path) as rig:
         words = ["migrate", "--database-url", rig.url, "--schema", rig.schema]
@@ -30,22 +25,22 @@ def test_migrate_says_what_it_did(database_url, tmp_path):
         assert CliRunner().invoke(main, words).output == "The schema is up to date.\n"
 
 
-def test_enqueue_prints_the_id(taskq, one_rig):
+def test_enqueue_prints_the_id(one_rig):
     options = ["--queue", "q", "--priority", "-2", "--run-at", "2100-01-01 09:00 utc", "--metadata", '{"a": 1}']
-    job = one_rig.client.get(taskq("enqueue", "add", '{"a": 1, "b": 2}', *options).output)
+    job = one_rig.client.get(one_rig.taskq("enqueue", "add", '{"a": 1, "b": 2}', *options).output)
     assert (job.payload, job.queue, job.priority, job.metadata) == ({"a": 1, "b": 2}, "q", -2, {"a": 1})
     assert job.scheduled_at.timestamp() == 4102477200
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_enqueue_reads_standard_input(taskq, one_rig, encoding):
-    report = json.loads(taskq("enqueue", "x", "-", "--json", input='{"a": "é"}\r\n'.encode(encoding)).output)
+def test_enqueue_reads_standard_input(one_rig, encoding):
+    report = json.loads(one_rig.taskq("enqueue", "x", "-", "--json", input='{"a": "é"}\r\n'.encode(encoding)).output)
     assert one_rig.client.get(report["id"]).payload == {"a": "é"}
 
 
-def test_enqueue_can_wait_for_the_result(taskq, one_rig):
+def test_enqueue_can_wait_for_the_result(one_rig):
     one_rig.spawn_worker()
-    assert taskq("enqueue", "add", '{"a": 1, "b": 2}', "--wait").output == "3\n"
+    assert one_rig.taskq("enqueue", "add", '{"a": 1, "b": 2}', "--wait").output == "3\n"
 
 
 @pytest.mark.parametrize(
@@ -64,8 +59,8 @@ def test_enqueue_can_wait_for_the_result(taskq, one_rig):
         (["worker", "tests.support.jobs", "--concurrency", "0"], "concurrency must be"),
     ],
 )
-def test_a_mistake_gets_one_clear_line(taskq, words, cause):
-    result = taskq(*words)
+def test_a_mistake_gets_one_clear_line(one_rig, words, cause):
+    result = one_rig.taskq(*words)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert cause in result.stderr and "hunter2" not in result.stderr
 
@@ -99,6 +94,7 @@ def test_dev_keeps_its_database_between_runs(tmp_path):
     assert urls[0] == urls[1]
 
 
-def test_help_loads_nothing_heavy():
-    script = "import sys, taskq_sa.cli; print({'sqlalchemy', 'pydantic', 'alembic'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+def test_help_imports_nothing_heavy():
+    script = "import sys; from taskq_sa.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "click" in modules and not {"sqlalchemy", "pydantic", "alembic", "flask", "opentelemetry"} & set(modules)

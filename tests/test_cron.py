@@ -11,19 +11,16 @@ from decimal import Decimal
 from itertools import pairwise
 
 import pytest
-from click.testing import CliRunner
 
 from taskq_sa import Call, ConfigurationError, InvalidArgument, Schedule, actor
 from taskq_sa._core import leader
 from taskq_sa._policy.cron import Tick
 from taskq_sa._policy.turns import Turns
-from taskq_sa.cli import main
 from taskq_sa.worker.factories import FactoryCall
 from tests.support.jobs import noop
 from tests.support.rig import Rig
 from tests.support.scraping import Endpoint
 from tests.support.waiting import wait_until
-from tests.test_failures import latin1_url  # noqa: F401
 
 YEARLY = "0 0 29 2 *"  # Due only when a test makes it so.
 
@@ -251,7 +248,7 @@ def test_three_failures_disable_a_schedule_until_the_next_deploy(one_rig, factor
     assert info(one_rig, "s").last_fire_error is None
 
 
-def test_text_that_the_servers_encoding_lacks_costs_only_its_own_schedule(latin1_url, tmp_path):  # noqa: F811
+def test_text_that_the_servers_encoding_lacks_costs_only_its_own_schedule(latin1_url, tmp_path):
     factories = {
         "actor": lambda: Call("😀"),
         "error": lambda: {}["😀"],
@@ -321,7 +318,7 @@ def test_a_deploy_that_waits_for_a_lock_fires_no_slot_again(one_rig):
 def test_a_dormant_schedule_says_so_and_fires_once_it_is_replaced(one_rig):
     one_rig.drain(noop, schedules=[Schedule("s", YEARLY, noop.job())])
     for command in ("enable", "run"):
-        assert "declares it" in CliRunner().invoke(main, ["cron", command, "s"], env=one_rig.environment()).output
+        assert "declares it" in one_rig.taskq("cron", command, "s").output
     one_rig.client.create_schedule(Schedule("s", 0.1, noop.job()), replace=True)
     assert (info(one_rig, "s").source, info(one_rig, "s").state) == ("run_time", "active")
     one_rig.start_worker(noop)
@@ -402,7 +399,7 @@ def test_two_schedules_cannot_share_a_name(one_rig):
 
 def test_the_cron_command(one_rig):
     def taskq(*arguments, exit_code=0):
-        result = CliRunner().invoke(main, ["cron", *arguments], env=one_rig.environment())
+        result = one_rig.taskq("cron", *arguments)
         assert result.exit_code == exit_code, result.output
         return result.output
 

@@ -5,25 +5,19 @@ import time
 
 import pytest
 import sqlalchemy as sa
-from click.testing import CliRunner
 
 from taskq_sa import Call, Schedule, actor
 from taskq_sa._core.tables import tables
 from taskq_sa._db.link import Link
 from taskq_sa._health.backlog import Census
 from taskq_sa._health.horizon import HorizonWatch
-from taskq_sa.cli import main
 from tests.support.jobs import noop
 from tests.support.rig import Rig
 from tests.support.waiting import wait_until
 
 
-def run(rig, *flags):
-    return CliRunner().invoke(main, ["doctor", *flags], env=rig.environment(), catch_exceptions=False)
-
-
 def problems(rig, *flags):
-    result = run(rig, "--json", *flags)
+    result = rig.taskq("doctor", "--json", *flags)
     report = json.loads(result.stdout)
     found = {f["check"]: f"{f['message']}; {f['advice']}" for f in report["findings"] if f["level"] == "problem"}
     assert result.exit_code == (not report["healthy"]) == bool(found)
@@ -54,7 +48,7 @@ def test_a_healthy_queue_has_no_problem(rig):
     rig.start_worker(noop, schedules=[Schedule("s", "@hourly", noop.job())])
     rig.client.enqueue(noop.job(), delay=0.01).result(timeout=20)
     rig.client.enqueue(noop.job(), delay=3600, queue="later")
-    result = run(rig)
+    result = rig.taskq("doctor")
     assert (result.exit_code, result.output) == (0, "No problem was found, in 14 checks.\n")
 
 
@@ -135,7 +129,7 @@ def test_each_fault_is_named_and_nothing_else(one_rig, fault, check, words):
         one_rig.sql(statement)
     found = problems(one_rig)
     assert list(found) == [check] and words in found[check]
-    assert "\x1b[2J" not in run(one_rig).output
+    assert "\x1b[2J" not in one_rig.taskq("doctor").output
 
 
 def test_a_worker_reports_that_listen_delivers_nothing(one_rig, own_server):

@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,6 +14,7 @@ import pytest
 from taskq_sa import _embedded
 from taskq_sa._embedded import EmbeddedPostgres
 from taskq_sa.errors import ConfigurationError
+from tests.support.waiting import wait_until
 
 OWNER = """
 import pathlib, signal, sys
@@ -36,13 +36,6 @@ def query(url, sql):
 def is_listening(url):
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", urlsplit(url).port)) == 0
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
 
 
 @contextmanager
@@ -125,7 +118,7 @@ def test_the_server_ignores_ctrl_c_but_goes_with_a_killed_owner():
         assert owner.stdout.readline() == "interrupted\n"
         assert query(url, "SELECT 1") == 1
         owner.kill()
-    assert eventually(lambda: not home.exists())
+    wait_until(lambda: not home.exists())
     assert not is_listening(url)
 
 

@@ -13,12 +13,10 @@ import pytest
 import sqlalchemy as sa
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
-from click.testing import CliRunner
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from taskq_sa import Backoff, ConfigurationError, DatabaseUnavailable, Schedule, Worker, actor, current_job
 from taskq_sa._db.portable import portable
-from taskq_sa.cli import main
 from taskq_sa.contrib import alembic
 from taskq_sa.worker import claimer
 from tests.support import servers
@@ -177,7 +175,7 @@ def test_two_workers_share_retries_delays_locks_cancels_and_schedules(site):
     assert len({job.metadata["cron_slot"] for job in ticks}) == len(ticks)
 
     assert client.delete_schedule("tick")  # On a slow machine it would be running away.
-    report = json.loads(CliRunner().invoke(main, ["doctor", "--json"], env=site.environment()).stdout)
+    report = json.loads(site.taskq("doctor", "--json").stdout)
     notes = {finding["check"] for finding in report["findings"]}
     assert report["healthy"] and ("listen" in notes) == (site.url != site.direct_url), report
 
@@ -231,7 +229,7 @@ def test_progress_is_watched_and_jobs_are_listed_behind_the_pooler(pooled):
     handle = pooled.client.enqueue(reports.job())
     pooled.start_worker(reports, **BRISK)
     for command, words in ((["watch", str(handle.id)], "100% done"), (["list", "--status=succeeded"], "reports")):
-        assert words in CliRunner().invoke(main, ["job", *command], env=pooled.environment()).output
+        assert words in pooled.taskq("job", *command).output
 
 
 @pytest.mark.parametrize("driver", ["psycopg"])

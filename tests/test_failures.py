@@ -2,10 +2,6 @@
 
 import asyncio
 import sys
-import uuid
-
-import pytest
-import sqlalchemy as sa
 
 from taskq_sa import Backoff, Call, actor
 from tests.support.jobs import add
@@ -105,18 +101,6 @@ def test_a_payload_that_no_longer_fits_fails_alone_and_odd_names_are_retried_fir
     ]
     assert {job.error_class for job in jobs[:3]} == {"PayloadValidationError"}
     assert "payload.a" in jobs[0].error_message and "secret" not in jobs[0].error_message
-
-
-@pytest.fixture
-def latin1_url(database_url, one_rig):
-    name = f"latin1_{uuid.uuid4().hex[:8]}"
-    one_rig.sql(f"CREATE DATABASE {name} ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0 " + _provider(one_rig))
-    yield sa.make_url(database_url).set(database=name)
-    one_rig.sql(f"DROP DATABASE {name} WITH (FORCE)")
-
-
-def _provider(rig):
-    return "LOCALE_PROVIDER libc" if int(rig.value("SHOW server_version_num")) >= 150000 else ""
 
 
 def test_text_that_the_servers_encoding_lacks_costs_only_its_own_job(latin1_url, tmp_path):

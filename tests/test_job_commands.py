@@ -1,18 +1,14 @@
 """`taskq job` and `taskq workers`."""
 
 import json
-import subprocess
-import sys
 import uuid
 from decimal import Decimal
 
 import pytest
-from click.testing import CliRunner
 
 from taskq_sa import Call, actor, current_job
 from taskq_sa._core import browse
 from taskq_sa._health.jobs import search, search_all
-from taskq_sa.cli import main
 from taskq_sa.client import Client
 from taskq_sa.models import STATUSES
 from tests.support.jobs import noop
@@ -29,9 +25,8 @@ def fragile(word: str) -> None:
 
 @pytest.fixture
 def taskq(one_rig):
-    def run(*arguments, exit_code=0, **options):
-        words = list(map(str, arguments))
-        result = CliRunner().invoke(main, words, env=one_rig.environment(), catch_exceptions=False, **options)
+    def run(*words, exit_code=0, **options):
+        result = one_rig.taskq(*words, **options)
         assert result.exit_code == exit_code, result.output
         return result.stdout if "--json" in words else result.output
 
@@ -128,9 +123,3 @@ def test_paging_gives_each_match_once_across_windows(one_rig, monkeypatch, statu
                     break
             assert sorted(found) == wanted
         assert [row.id for row in search_all(client._operations.db, {"status": status, "actor": "a"}, 6)] == found[:6]
-
-
-def test_help_imports_nothing_heavy():
-    script = "import sys; from taskq_sa.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "click" in modules and not {"sqlalchemy", "pydantic", "flask", "opentelemetry"} & set(modules)

@@ -200,8 +200,7 @@ def test_a_throttling_snooze_holds_the_bucket(one_rig, store):
     assert len(starts) == 4 and starts[1] - starts[0] >= 0.79
 
 
-def test_jobs_wait_while_redis_does_not_answer(rig, redis_server, caplog, monkeypatch):
-    monkeypatch.setattr("taskq_sa._log._last_logged", {})
+def test_jobs_wait_while_redis_does_not_answer(rig, redis_server, caplog):
     fetch = actor(name="fetch", rate_limit=RateLimit(100))(lambda: current_job().attempt)
     rig.start_worker(fetch, jobs.noop, redis_url=redis_server.url)
     with redis_server.frozen():

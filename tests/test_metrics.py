@@ -2,8 +2,6 @@
 
 import asyncio
 import re
-import subprocess
-import sys
 import threading
 import time
 
@@ -182,12 +180,7 @@ def test_the_exporter_serves_the_gauges_with_no_worker(one_rig):
     dead.kill()
     dead.wait()
     one_rig.client.enqueue_many([noop.job(), noop.job().with_options(delay=0.01)])
-    path = one_rig.folder / "exporter.log"
-    with path.open("w") as output:
-        command = [sys.executable, "-m", "taskq_sa", "exporter", "--http", "0"]
-        process = subprocess.Popen(command, cwd=ROOT, env=one_rig.environment(metrics_interval=0.5), stderr=output)
-    one_rig.cleanup.callback(process.kill)
-    process.log = path.read_text
+    process = one_rig.spawn("exporter", "--http", 0, metrics_interval=0.5)
     endpoint = Endpoint.of(process)
     endpoint.wait_for("workers_silent", 1)
     endpoint.wait_for("queue_live_workers", 0, queue="default")

@@ -2,16 +2,12 @@
 
 import json
 import re
-import subprocess
-import sys
 from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
-from click.testing import CliRunner
 
 from taskq_sa import Backoff, Call, JobFailed, RateLimit, Schedule, SchemaError, Snooze, actor, current_job
-from taskq_sa.cli import main
 from tests.support.jobs import add, noop
 from tests.support.migrations import new_role
 from tests.support.rig import ROOT, Rig
@@ -150,27 +146,22 @@ def test_a_monitor_sees_what_the_owner_sees_and_changes_nothing(one_rig):
     wait_until(lambda: rig.client.count(status="succeeded") == 2)
 
     def problems(url):
-        report = json.loads(CliRunner().invoke(main, ["doctor", "--json"], env=rig.environment(url)).stdout)
+        report = json.loads(rig.taskq("doctor", "--json", url=url).stdout)
         return [finding for finding in report["findings"] if finding["level"] == "problem"]
 
     assert problems(url) == problems(rig.url) != []
-    assert CliRunner().invoke(main, ["migrate", "status"], env=rig.environment(url)).exit_code == 0
+    assert rig.taskq("migrate", "status", url=url).exit_code == 0
     worker.finish()
     rig.sql("UPDATE {s}.cron_schedules SET skipped_slots = 1, consecutive_failures = 1, next_fire_at = '2020-01-01'")
 
-    log = rig.folder / "exporter.log"
-    with log.open("w") as output:
-        command = [sys.executable, "-m", "taskq_sa", "exporter", "--http", "127.0.0.1:0"]
-        exporter = subprocess.Popen(command, cwd=ROOT, env=rig.environment(url), stderr=output)
-    rig.cleanup.callback(lambda: (exporter.kill(), exporter.wait(), print(log.read_text())))
-    exporter.log = log.read_text
+    exporter = rig.spawn("exporter", "--http", "127.0.0.1:0", url=url)
     endpoint = Endpoint.of(exporter)
     # A gauge from each sampler, which publishes only once all of its reads have succeeded.
     endpoint.wait_for("queue_depth", 1, queue="unserved")
     endpoint.wait_for("workers_silent", 0)
     wait_until(lambda: any("dead_tuples" in sample.name for sample in endpoint.samples()))
     assert endpoint.probe("/ready")[0] == 200
-    assert "permission denied" not in log.read_text()
+    assert "permission denied" not in exporter.log()
     assert_denied(rig, url, "INSERT INTO {s}.jobs (actor) VALUES ('x')", "DELETE FROM {s}.jobs")
 
 

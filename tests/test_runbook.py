@@ -165,12 +165,6 @@ def test_each_section_has_its_parts(name):
     assert re.search(r"\*\*Do\.?\*\*", SECTIONS[name])
 
 
-def test_the_links_lead_somewhere():
-    for page, anchor in re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", PAGE):
-        titles = re.findall(r"^#+ (.+)", (ROOT / "docs" / (page or "runbook.md")).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-
-
 def test_the_commands_and_their_flags_exist():
     text = PAGE + " ".join(rule["annotations"]["description"] for rule in rules())
     for line in re.findall(r"(?:`|^)taskq ([^`\n]+)", text, re.MULTILINE):

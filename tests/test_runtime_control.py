@@ -4,10 +4,8 @@ import json
 import threading
 
 import pytest
-from click.testing import CliRunner
 
 from taskq_sa import Call, InvalidArgument, RateLimit, Snooze, actor
-from taskq_sa.cli import main
 from tests.support.jobs import add, noop
 from tests.support.waiting import wait_until
 
@@ -24,11 +22,6 @@ def changed(caplog):
         return result
 
     return change
-
-
-@pytest.fixture
-def taskq(one_rig):
-    return lambda *words: CliRunner().invoke(main, words, env=one_rig.environment())
 
 
 @pytest.mark.parametrize(("kind", "name"), [("queue", "default"), ("actor", "noop")])
@@ -225,38 +218,46 @@ def test_an_actor_in_use_is_not_deregistered(rig):
     assert (rig.client.actor_configs(), handle.get().status) == ([], "pending")
 
 
-def test_the_queue_commands(taskq, one_rig):
+def test_the_queue_commands(one_rig):
     one_rig.client.enqueue_many([noop.job(), noop.job().with_options(delay=60)], queue="a\x1b")
-    assert taskq("queues", "pause", "a\x1b").stderr == ""
-    assert "no actor, worker or waiting job" in taskq("queues", "set-max-concurrent", "b", " 3 ").stderr
-    assert [line.split() for line in taskq("queues", "list").output.splitlines()[1:]] == [
+    assert one_rig.taskq("queues", "pause", "a\x1b").stderr == ""
+    assert "no actor, worker or waiting job" in one_rig.taskq("queues", "set-max-concurrent", "b", " 3 ").stderr
+    assert [line.split() for line in one_rig.taskq("queues", "list").output.splitlines()[1:]] == [
         ["a\\x1b", "yes", "-", "1", "0", "1", "0", "0"],
         ["b", "no", "3", "0", "0", "0", "0", "0"],
     ]
-    taskq("queues", "resume", "a\x1b")
-    taskq("queues", "set-max-concurrent", "b", "None")
-    assert [(queue["queue"], queue["paused"]) for queue in json.loads(taskq("queues", "list", "--json").output)] == [
-        ("a\x1b", False)
-    ]
+    one_rig.taskq("queues", "resume", "a\x1b")
+    one_rig.taskq("queues", "set-max-concurrent", "b", "None")
+    assert [
+        (queue["queue"], queue["paused"]) for queue in json.loads(one_rig.taskq("queues", "list", "--json").output)
+    ] == [("a\x1b", False)]
 
 
 @pytest.mark.parametrize("spelled", ["120/m", "120 per minute", "120 / 60s", "120/1MIN", "120/60"])
-def test_the_actor_commands(taskq, one_rig, spelled):
+def test_the_actor_commands(one_rig, spelled):
     one_rig.drain(noop)
-    taskq("actor-config", "set", "noop", "--rate-limit", spelled, "--burst", "5", "--max-concurrent", "2")
-    taskq("actor-config", "pause", "noop")
-    taskq("actor-config", "move-queue", "noop", "slow")
-    assert taskq("actor-config", "list").output.split()[7:14] == ["noop", "slow", "yes", "2", "120/60s", "burst", "5"]
-    taskq("actor-config", "resume", "noop")
-    taskq("actor-config", "set", "noop", "--reset")
-    (listed,) = json.loads(taskq("actor-config", "list", "--json").output)
+    one_rig.taskq("actor-config", "set", "noop", "--rate-limit", spelled, "--burst", "5", "--max-concurrent", "2")
+    one_rig.taskq("actor-config", "pause", "noop")
+    one_rig.taskq("actor-config", "move-queue", "noop", "slow")
+    assert one_rig.taskq("actor-config", "list").output.split()[7:14] == [
+        "noop",
+        "slow",
+        "yes",
+        "2",
+        "120/60s",
+        "burst",
+        "5",
+    ]
+    one_rig.taskq("actor-config", "resume", "noop")
+    one_rig.taskq("actor-config", "set", "noop", "--reset")
+    (listed,) = json.loads(one_rig.taskq("actor-config", "list", "--json").output)
     assert (listed["queue"], listed["paused"], listed["rate_limit"], listed["overridden"]) == (
         "default",
         False,
         None,
         [],
     )
-    assert taskq("actor-config", "deregister", "noop").exit_code == 0
+    assert one_rig.taskq("actor-config", "deregister", "noop").exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -270,7 +271,7 @@ def test_the_actor_commands(taskq, one_rig, spelled):
         ("queues set-max-concurrent default many", "whole number or `none`"),
     ],
 )
-def test_a_mistake_gets_one_clear_line(taskq, one_rig, words, cause):
+def test_a_mistake_gets_one_clear_line(one_rig, words, cause):
     one_rig.drain(noop)
-    result = taskq(*words.split())
+    result = one_rig.taskq(*words.split())
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1) and cause in result.stderr

@@ -195,9 +195,7 @@ def test_on_failure_must_fit():
         actor(on_failure=print)(lambda: None)
 
 
-def test_a_job_that_waits_for_another_is_warned_and_can_time_out(one_rig, caplog, monkeypatch):
-    monkeypatch.setattr("taskq_sa._log._last_logged", {})
-
+def test_a_job_that_waits_for_another_is_warned_and_can_time_out(one_rig, caplog):
     @actor(timeout=0.5, max_attempts=1)
     def parent():
         current_job().client.enqueue(jobs.noop.job()).result()

@@ -7,19 +7,13 @@ import time
 from collections import Counter
 
 import pytest
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 from taskq_sa import Worker, actor
 from taskq_sa._policy.stopping import grace_for, stop_times
-from taskq_sa.cli import main
 from tests.support import jobs
 from tests.support.waiting import wait_until
-
-
-def taskq(rig, *words):
-    return CliRunner().invoke(main, list(map(str, words)), env=rig.environment())
 
 
 @given(st.floats(0.01, 1e6), st.floats(0, 1e3))
@@ -88,9 +82,9 @@ def test_a_worker_that_is_done_does_not_wait_for_a_thread_that_a_job_left(one_ri
 
 def test_drain_refuses_an_empty_filter_and_fails_on_a_silent_worker(one_rig):
     worker = one_rig.spawn_worker(lock_lease=3)
-    assert "given none" in taskq(one_rig, "drain", "--label", "").stderr
+    assert "given none" in one_rig.taskq("drain", "--label", "").stderr
     worker.send_signal(signal.SIGSTOP)
-    result = taskq(one_rig, "drain", "--wait")
+    result = one_rig.taskq("drain", "--wait")
     assert result.exit_code == 1 and "went silent" in result.stderr
 
 
@@ -122,7 +116,7 @@ def test_drain_waits_for_the_workers_that_ran_when_it_was_asked(one_rig):
     wait_until(lambda: one_rig.marks("a"))
     other = one_rig.spawn_worker("--label", "green")
 
-    result = taskq(one_rig, "drain", "--label", "blue", "--wait", "--timeout", "1.5s")
+    result = one_rig.taskq("drain", "--label", "blue", "--wait", "--timeout", "1.5s")
     assert result.exit_code == 1 and "Waiting for" in result.stdout
     assert f"pid {busy.pid}" in result.stderr and f"gated {handle.id}" in result.stderr
     assert f"pid {other.pid}" not in result.output
@@ -130,8 +124,8 @@ def test_drain_waits_for_the_workers_that_ran_when_it_was_asked(one_rig):
     wait_until(lambda: "worker.stopping" in busy.log())
     one_rig.open_gate("a")
     assert (busy.wait(20), handle.result(timeout=0), other.poll()) == (0, busy.pid, None)
-    assert "No live worker" in taskq(one_rig, "drain", "--queue", "elsewhere").output
-    assert taskq(one_rig, "drain", "--wait", "--timeout", 20).output.endswith("Drained.\n")
+    assert "No live worker" in one_rig.taskq("drain", "--queue", "elsewhere").output
+    assert one_rig.taskq("drain", "--wait", "--timeout", 20).output.endswith("Drained.\n")
     assert other.wait(20) == 0
     later = one_rig.spawn_worker()
     assert one_rig.client.enqueue(jobs.gated.job("a"), delay=1.5).result(timeout=20) == later.pid
@@ -141,7 +135,7 @@ def test_drain_picks_a_worker_by_its_id(one_rig):
     one_rig.start_worker(jobs.noop)
     first = one_rig.value("SELECT id FROM {s}.workers")
     one_rig.start_worker(jobs.noop)
-    assert taskq(one_rig, "drain", "--id", first, "--wait").exit_code == 0
+    assert one_rig.taskq("drain", "--id", first, "--wait").exit_code == 0
     assert one_rig.sql("SELECT id <> :first, drain_asked_at FROM {s}.workers", first=first) == [(True, None)]
 
 

@@ -22,20 +22,20 @@ def definition(when, **options):
     return Schedule("s", when, Call("a"), **options)._definition
 
 
-def year_of(when, zone):
+def slots_of(when, zone, start=START, end=END):
     """Each slot is worked out afresh from the one before, as a worker does."""
-    table, slots = definition(when, timezone=zone).timetable, [START]
-    while slots[-1] < END:
+    table, slots = definition(when, timezone=zone).timetable, [start]
+    while slots[-1] < end:
         slots.append(next(table.after(slots[-1])))
     assert all(before < after for before, after in pairwise(slots))
-    assert slots[1:] == list(islice(table.after(START), len(slots) - 1))
+    assert slots[1:] == list(islice(table.after(start), len(slots) - 1))
     return slots[1:-1]
 
 
 @pytest.mark.parametrize("zone", ZONES)
 @pytest.mark.parametrize("when", ["30 2 * * *", "15 2 * * *", "45 1 * * *", "0 2 * * *", "@daily", "20 45 1 * * *"])
 def test_a_daily_time_fires_once_each_local_day(when, zone):
-    days = Counter(slot.astimezone(ZoneInfo(zone)).date() for slot in year_of(when, zone))
+    days = Counter(slot.astimezone(ZoneInfo(zone)).date() for slot in slots_of(when, zone))
     assert set(days.values()) == {1}
     assert len(days) == (max(days) - min(days)).days + 1 >= 364
 
@@ -43,9 +43,14 @@ def test_a_daily_time_fires_once_each_local_day(when, zone):
 @pytest.mark.parametrize("zone", ZONES)
 @pytest.mark.parametrize(("when", "hours"), [("15 * * * *", 1), ("0 15 */2 * * *", 2)])
 def test_an_open_hour_fires_whenever_the_wall_clock_matches(when, hours, zone):
-    quarters = takewhile(END.__gt__, (START + timedelta(minutes=15 * n) for n in range(1, 40_000)))
-    local = ((each, each.astimezone(ZoneInfo(zone))) for each in quarters)
-    assert year_of(when, zone) == [each for each, wall in local if wall.minute == 15 and wall.hour % hours == 0]
+    local, day = ZoneInfo(zone), timedelta(days=1)
+    days = (START + n * day for n in range(365))
+    changes = [a for a, b in pairwise(days) if a.astimezone(local).utcoffset() != b.astimezone(local).utcoffset()]
+    assert len(changes) == 2
+    for start in (START, *(change - 3 * day for change in changes)):
+        walls = ((start + timedelta(minutes=15 * n)).astimezone(local) for n in range(1, 7 * 96))
+        matching = [wall.astimezone(UTC) for wall in walls if wall.minute == 15 and wall.hour % hours == 0]
+        assert slots_of(when, zone, start, start + 7 * day) == matching
 
 
 def test_a_skipped_time_fires_at_the_end_of_the_gap():

@@ -52,8 +52,7 @@ def test_without_listen_a_worker_polls(rig):
     assert rig.sql(LISTENERS, schema=rig.schema) == []
 
 
-def test_a_listener_that_hears_nothing_says_so(one_rig, caplog, monkeypatch):
-    monkeypatch.setattr("taskq_sa._log._last_logged", {})
+def test_a_listener_that_hears_nothing_says_so(one_rig, caplog):
     elsewhere = sa.make_url(one_rig.url).set(database="template1").render_as_string(hide_password=False)
     one_rig.start_worker(noop, listen_url=elsewhere, lock_lease=3)
     assert one_rig.client.enqueue(noop.job()).result(timeout=20) is None

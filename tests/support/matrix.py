@@ -60,6 +60,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "core: runs in every combination of the matrix")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Some of the other files take seconds to import."""
+    name = collection_path.name.removesuffix(".py")
+    if config.option.markexpr == "core" and name.startswith("test_") and name.removeprefix("test_") not in CORE:
+        return True
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m is applied.
 def pytest_collection_modifyitems(config, items):
     wanted = [f"tests/test_{file}.py::test_{start}*" for file, starts in CORE.items() for start in starts.split(" ")]

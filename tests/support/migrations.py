@@ -6,12 +6,10 @@ import subprocess
 import pytest
 import sqlalchemy as sa
 from alembic.script import ScriptDirectory
-from click.testing import CliRunner
 
 from taskq_sa._core import migrate, version
 from taskq_sa._core.tables import tables
 from taskq_sa._embedded import _find_installation
-from taskq_sa.cli import main
 from tests.support.rig import ROOT
 
 ODD = 'My "Odd" schéma; 100% :x $1. it\'s \\ $taskq$ {a}'
@@ -58,7 +56,7 @@ def newer_release(tmp_path, monkeypatch):
 
 
 def taskq_migrate(rig, *words, **options):
-    return CliRunner().invoke(main, ["migrate", *words], env=rig.environment(), catch_exceptions=False, **options)
+    return rig.taskq("migrate", *words, **options)
 
 
 def revision_of(rig):

@@ -3,12 +3,10 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 
-import pytest
-
 from taskq_sa.contrib import _alerts, _dashboard
+from tests.support.programs import program
 
 SERIES = r"\b(?:taskq|messaging)_\w+"
 
@@ -28,8 +26,6 @@ def metrics_read():
 
 
 def promtool(*arguments):
-    if not shutil.which("promtool"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("promtool is not installed")
     environment = {**os.environ, "GOGC": "400"}  # Fewer collections make it faster.
-    done = subprocess.run(["promtool", *map(str, arguments)], capture_output=True, text=True, env=environment)
+    done = subprocess.run([program("promtool"), *map(str, arguments)], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,12 +1,9 @@
-import os
-import shutil
 import signal
 import socket
 import subprocess
 from contextlib import contextmanager
 
-import pytest
-
+from tests.support.programs import program
 from tests.support.waiting import wait_until
 
 
@@ -14,12 +11,9 @@ class RedisServer:
     """A real Redis on a socket in its own folder."""
 
     def __init__(self, folder):
-        program = shutil.which("redis-server") or shutil.which("valkey-server")
-        if not program:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
         path = str(folder / "redis.sock")
         self.url = f"unix://{path}"
-        command = [program, "--port", "0", "--unixsocket", path, "--save", ""]
+        command = [program("redis-server", "valkey-server"), "--port", "0", "--unixsocket", path, "--save", ""]
         self._process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
         with socket.socket(socket.AF_UNIX) as probe:
             wait_until(lambda: probe.connect_ex(path) == 0)

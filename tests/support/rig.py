@@ -6,10 +6,12 @@ import uuid
 from contextlib import ExitStack
 
 import sqlalchemy as sa
+from click.testing import CliRunner
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from taskq_sa import AsyncClient, Client, Worker
+from taskq_sa.cli import main
 from tests.support.blocking import Blocking, LoopThread, unwrapped
 from tests.support.launcher import ROOT as ROOT
 from tests.support.launcher import launch
@@ -121,13 +123,24 @@ class Rig:
         database = {"TASKQ_DATABASE_URL": with_driver(url or self.url, self.driver), "TASKQ_SCHEMA_NAME": self.schema}
         return {**os.environ, **database, **variables, "MARKS": str(self.folder)}
 
-    def spawn_worker(self, *flags, wait=True, **settings):
-        """`taskq worker` on the actors in `tests.support.jobs`, as a real process. `.log()` is its output."""
-        module = "taskq_sa" if self.is_async else "tests.support.sync_engine"
-        path = self.folder / f"worker-{uuid.uuid4().hex[:6]}.log"
-        process = launch(module, ["worker", "tests.support.jobs", *map(str, flags)], self.environment(**settings), path)
+    def taskq(self, *words, url=None, **options):
+        """Runs a command in this process, and returns click's result."""
+        return CliRunner().invoke(
+            main, list(map(str, words)), env=self.environment(url), catch_exceptions=False, **options
+        )
+
+    def spawn(self, *words, module="taskq_sa", **settings):
+        """Starts a command as a real process. `.log()` is its output."""
+        path = self.folder / f"{words[0]}-{uuid.uuid4().hex[:6]}.log"
+        process = launch(module, list(map(str, words)), self.environment(**settings), path)
         process.log = path.read_text
         self.cleanup.callback(lambda: (process.kill(), process.wait(), print(process.log())))
+        return process
+
+    def spawn_worker(self, *flags, wait=True, **settings):
+        """`taskq worker` on the actors in `tests.support.jobs`."""
+        module = "taskq_sa" if self.is_async else "tests.support.sync_engine"
+        process = self.spawn("worker", "tests.support.jobs", *flags, module=module, **settings)
         if wait:
             wait_until(lambda: "worker.started" in process.log() or process.poll() is not None)
         return process

@@ -11,18 +11,14 @@ from pathlib import Path
 from unittest import mock
 
 import psycopg
-import pytest
 import sqlalchemy as sa
 
 from taskq_sa import _embedded
+from tests.support.programs import missing, program
 from tests.support.waiting import wait_until
 
 INSTALLATION = os.environ.get("TASKQ_TEST_POSTGRES")  # A folder that holds bin/postgres.
 POOL_SIZE = 3
-
-
-def missing(what):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
 
 class InstalledPostgres(_embedded.EmbeddedPostgres):
@@ -37,9 +33,9 @@ class InstalledPostgres(_embedded.EmbeddedPostgres):
         ):
             super()._prepare(resources)
 
-    def _spawn(self, program, data, options, *inherited):
+    def _spawn(self, name, data, options, *inherited):
         options = [option for option in options if "builtin" not in option]  # That locale came with version 17.
-        return super()._spawn(program, data, options, *inherited)
+        return super()._spawn(name, data, options, *inherited)
 
 
 @contextmanager
@@ -71,7 +67,7 @@ class Certificates:
         return url.render_as_string(hide_password=False)
 
     def _make(self, folder, name, *options):
-        command = [shutil.which("openssl") or missing("openssl"), "req", "-x509", "-nodes", "-subj", f"/CN={name}"]
+        command = [program("openssl"), "req", "-x509", "-nodes", "-subj", f"/CN={name}"]
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-keyout", f"{name}.key"]
         subprocess.run([*command, *key, "-out", f"{name}.crt", *options], cwd=folder, check=True, capture_output=True)
 
@@ -90,7 +86,6 @@ class PgBouncer:
     """In transaction mode, with few server connections, which it hands out in turn. TLS is the client's choice."""
 
     def __init__(self, direct_url, certificates):
-        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin") or missing("pgbouncer")
         server, password = sa.make_url(direct_url), secrets.token_hex(8)
         login = f"user={server.username}" + (f" password={server.password}" if server.password else "")
         with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -115,7 +110,7 @@ class PgBouncer:
         self.url = f"postgresql://app:{password}@127.0.0.1:{port}/shop"
         with ExitStack() as stack:
             folder = stack.enter_context(server_folder(files | certificates.files))
-            command = [program, "--quiet", "pgbouncer.ini"]
+            command = [program("pgbouncer"), "--quiet", "pgbouncer.ini"]
             process = stack.enter_context(subprocess.Popen(command, cwd=folder, **_embedded._unprivileged_account()))
             stack.callback(process.kill)
             wait_until(lambda: _accepts(port) or process.poll() is not None)
