@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-import shutil
 import subprocess
 import sys
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from taskq_sa._policy.stopping import stop_times
 from taskq_sa.cli import main, manifests
 from taskq_sa.cli.worker import worker
 from taskq_sa.settings import worker_settings
+from tests.support.programs import program
 
 AWKWARD = ["no", "-x", "a b", "it's", '"q"', "$HOME", "${A}", "$(A)", "$$", "%h", "a\nUser=x", "a: #b", ";", "z\\"]
 AWKWARD += ["é🚀", "a\x85\u2028\x7f\U000e0001b"]
@@ -84,8 +84,8 @@ def read_back(target, text):
         (container,) = pod["containers"]
         words, grace = container["command"], pod["terminationGracePeriodSeconds"]
         environment = {variable["name"]: variable.get("value") for variable in container["env"]}
-    program, command, *arguments = words
-    assert (os.path.basename(program), command) == ("taskq", "worker")
+    script, command, *arguments = words
+    assert (os.path.basename(script), command) == ("taskq", "worker")
     assert not [word for word in arguments if "$" in word.replace("$$", "")]
     given = worker.make_context("worker", [word.replace("$$", "$") for word in arguments]).params
     return Service(int(grace), given, environment)
@@ -101,12 +101,11 @@ def deadline_of(service):
 
 @pytest.fixture
 def systemd_faults(tmp_path):
-    if not shutil.which("systemd-analyze") and os.environ.get("CI") != "true":
-        pytest.skip("systemd-analyze is not installed")
+    analyze = program("systemd-analyze")
 
     def faults(text):
         (unit := tmp_path / "checked.service").write_text(text)
-        report = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+        report = subprocess.run([analyze, "verify", unit], capture_output=True, text=True)
         # It exits with 0 after a line that it ignores, and also remarks on the machine's own units.
         return report.stderr if report.returncode or unit.name in report.stderr else None
 
@@ -121,8 +120,8 @@ def test_systemd_accepts_the_unit(sample, systemd_faults):
 
 @pytest.mark.parametrize("place", ["my 100% $env", "o'brien"])
 def test_systemd_accepts_awkward_paths(tmp_path, systemd_faults, place):
-    (program := tmp_path / place).touch(mode=0o755)
-    text = manifests.systemd("w", ["worker"], {}, 30, program=[str(program)], folder="/srv/%z\\", user="shop")
+    (script := tmp_path / place).touch(mode=0o755)
+    text = manifests.systemd("w", ["worker"], {}, 30, program=[str(script)], folder="/srv/%z\\", user="shop")
     assert systemd_faults(text) is None
     assert "WorkingDirectory=/srv/%%z\\/\n" in text
 
@@ -236,6 +235,7 @@ def test_no_database_url_is_printed(deploy, target, tmp_path):
         (["compose", "--grace", "soon"], "supervisor_grace must be"),
         (["compose", "--grace", "0"], "supervisor_grace must be"),
         (["compose", "--concurrency", "0"], "concurrency must be"),
+        (["compose", "--queues", ""], "was given none"),
         (["compose", "--image", ""], "--image must be"),
         (["compose", "no_such_module"], "no module named 'no_such_module'"),
         (["kubernetes", "--name", "My Worker"], "--name must be"),

@@ -47,7 +47,7 @@ def deploy(
     the supervisor's grace. No database is needed.
     """
     from taskq_sa._policy.stopping import stop_times
-    from taskq_sa.settings import Settings, split_names, variable_for, worker_settings
+    from taskq_sa.settings import Settings, variable_for, worker_settings
     from taskq_sa.worker.discovery import discover
 
     if not re.fullmatch(manifests.NAME, name):
@@ -58,7 +58,7 @@ def deploy(
         raise InvalidArgument("--image and --replicas are for compose and kubernetes; a unit runs one worker")
     if image is not None:
         image = _checks.name("--image", image, longest=1000)
-    given["queues"] = [queue for text in queues for queue in split_names(text)] or None
+    given["queues"] = options.names(queues) or None
     settings = worker_settings(given)
 
     sys.path.insert(0, os.getcwd())
