@@ -34,7 +34,7 @@ class Plan:
     @property
     def sample(self) -> int:
         """The size of the warm-up, and of each round with the cursor off."""
-        return min(20 * self.concurrency, self.step)
+        return min(15 * self.concurrency, self.step)
 
     @property
     def short_round(self) -> int:

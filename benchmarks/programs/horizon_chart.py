@@ -58,7 +58,7 @@ def headline(results: Results) -> Figure:
         axes.plot(finished, rates, color=style.color, linewidth=1.35 * style.linewidth, marker="o", markevery=[-1])
         label = f"{'taskq_sa' if track['queue'] == 'taskq' else style.label}  {float(f'{rates[-1]:.3g}'):,.0f}/s"
         if track["stopped_short"]:
-            label += f", stopped at {_SHORT(round(track['reached'], -3))}"
+            label += f" after {_SHORT(round(finished[-1], -3))} jobs, when its time was up"
         ends.append((rates[-1], finished[-1], label, style.color))
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax if ends else 1)
     axes.set_xlim(0, 1.02 * max((end[1] for end in ends), default=1))
@@ -82,8 +82,7 @@ def detail(results: Results) -> Figure:
         _scale(axes, measure)
         _tidy(axes, TITLES[measure])
         axes.set_xlim(0, 1.02 * max(track["reached"] for track in results["tracks"].values()))
-    for axes in panels[-2:]:
-        axes.set_xlabel("Jobs finished under the pin")
+    figure.supxlabel("Jobs finished under the pin", fontsize=11)
     spare.axis("off")
     spare.legend(handles=_legend(results), loc="center", frameon=False, handlelength=3)
     figure.suptitle(f"Under a pinned MVCC horizon\n{_setting(results)}")
@@ -119,13 +118,14 @@ def _median(track: Results, phase: str, measure: str) -> float:
 
 
 def _label_ends(axes: Axes, ends: list[tuple[float, float, str, str]]) -> None:
-    """In the right margin, spread so that none overlaps, each with a faint lead from where its line stops."""
-    gap, right = 0.06 * axes.get_ylim()[1], axes.get_xlim()[1]
-    height = -0.6 * gap
-    for rate, finished, label, color in sorted(ends):
-        height = max(rate, height + gap)
-        axes.plot([finished, right], [rate, height], color=color, linewidth=0.6, linestyle=":", scaley=False)
-        axes.text(1.01 * right, height, label, color=color, va="center", fontsize=11, fontweight="bold")
+    """Beside the ends of the lines. Those that end near each other share a column, and are spread out in it."""
+    gap, width = 0.05 * axes.get_ylim()[1], axes.get_xlim()[1]
+    for column in ([end for end in ends if (end[1] < width / 2) == is_left] for is_left in (True, False)):
+        height, left = -0.5 * gap, max((end[1] for end in column), default=0) + 0.04 * width
+        for rate, finished, label, color in sorted(column):
+            height, lead = max(rate, height + gap), {"arrowstyle": "-", "color": color, "lw": 0.6, "relpos": (0, 0.5)}
+            font = {"color": color, "va": "center", "fontsize": 10.5, "fontweight": "bold"}
+            axes.annotate(label, (finished, rate), (left, height), arrowprops=lead, **font)
 
 
 def _scale(axes: Axes, measure: str, is_log: bool | None = None) -> None:
