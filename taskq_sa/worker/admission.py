@@ -34,6 +34,10 @@ class Admission:
         self._gates_expected_until = self._gates_rest_until = 0.0
         self._reach = 0  # While most jobs are being parked, a claim looks at this many, and not only at its slots.
 
+    @property
+    def expects_gates(self) -> bool:
+        return time.monotonic() < self._gates_expected_until
+
     def take(self, link: Link, free: int) -> Taken:
         """A worker that meets no limits claims in one statement, with no transaction around it."""
         began = time.monotonic()

@@ -12,6 +12,7 @@ from taskq_sa._core import hints, leases, reads
 from taskq_sa._db.link import Link
 from taskq_sa.worker.admission import Admission
 from taskq_sa.worker.feed import Feed
+from taskq_sa.worker.pace import Pace
 from taskq_sa.worker.run import Run
 from taskq_sa.worker.threads import report
 from taskq_sa.worker.waits import wait_for
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 # A hint can arrive just before its commit, so polls follow it quickly and then slow down.
 _FIRST_POLL, _POLL_GROWTH = 0.002, 3
 _CRASHES_TO_RUN_ALONE = 2
+_LONGEST_RESERVE = 0.5
 _SOON = 1.0  # A worker that runs until idle waits for jobs that fall due within this.
 
 
@@ -33,6 +35,8 @@ class Claimer:
         self._hinted = asyncio.Event()
         self._loner: Run | None = None  # Waits for the worker to be empty, or runs in it.
         self._one_by_one = False
+        self._pace = Pace()
+        self._reserve: list[Run] = []  # Claimed and not yet started. Only a claim that went ahead leaves any waiting.
         self.jobs_started = 0
         self.room = asyncio.Event()  # Set when a slot frees or outcomes are written.
 
@@ -44,6 +48,7 @@ class Claimer:
         try:
             await self._fill_slots(until_idle)
         finally:
+            self._release_reserve()
             if self._loner and self._loner.began_at == math.inf:
                 self._release([self._loner])
 
@@ -56,6 +61,9 @@ class Claimer:
                 break
             if self._loner:
                 await self._tend_loner(self._loner)
+            if self._reserve and not self._pace.goes_ahead:
+                await self._tend_reserve()
+                continue
             free = self._free_slots()
             if free <= 0:
                 await self.room.wait()
@@ -106,17 +114,24 @@ class Claimer:
             runtime.meters.denied(parked_at)
         for run in runs if start_at else ():
             run.start_at = start_at.get(run._claimed.id, 0.0)
+        is_plain = accepted and not self._admission.expects_gates
+        is_full = len(runs) == limit <= self._unused_slots()
+        self._pace.claimed(runs if is_plain and is_full else [], began, time.monotonic())
         if accepted and runs:
             self._start_or_hold(runs)
         return len(runs)
 
+    def _unused_slots(self) -> int:
+        return self._settings.concurrency - len(self._runtime.runner.active)
+
     def _free_slots(self) -> int:
+        """For a claim that goes ahead, that counts the slots which the reserve is about to take."""
         runtime, settings = self._runtime, self._settings
         if runtime.guard.is_cut_off or self._loner or runtime.ledger.doubts or runtime.writer.is_behind:
             return 0
-        free = settings.concurrency - len(runtime.runner.active)
+        free = self._unused_slots()
         if settings.max_jobs is not None:
-            free = min(free, settings.max_jobs - self.jobs_started)
+            free = min(free, settings.max_jobs - self.jobs_started - len(self._reserve))
         return min(free, 1) if self._one_by_one else free
 
     def _start_or_hold(self, runs: list[Run]) -> None:
@@ -129,8 +144,32 @@ class Claimer:
         self._one_by_one = self._loner is not None
         if self._runtime.guard.is_cut_off or self._loner:
             self._release([run for run in runs if run is not self._loner])
+            return
+        self._reserve += runs
+        if self._pace.goes_ahead:
+            asyncio.get_running_loop().call_soon(self._start_reserve)
         else:
+            self._start_reserve()
+
+    def _start_reserve(self) -> None:
+        slots = self._unused_slots()
+        runs, self._reserve = self._reserve[:slots], self._reserve[slots:]
+        if runs:
             self._start(runs)
+
+    async def _tend_reserve(self) -> None:
+        """Jobs that had been brief have turned slow. Those that were claimed for their slots must not wait long."""
+        left = self._reserve[0].claimed_at + _LONGEST_RESERVE - time.monotonic()
+        if left <= 0 or self._runtime.guard.is_cut_off:
+            self._release_reserve()
+        elif self._unused_slots():
+            self._start_reserve()
+        else:
+            await wait_for(self.room, left)
+
+    def _release_reserve(self) -> None:
+        runs, self._reserve = self._reserve, []
+        self._release(runs)
 
     async def _tend_loner(self, loner: Run) -> None:
         """A job that may be what kills workers runs alone, so that the next crash is blamed on no other."""
