@@ -74,7 +74,7 @@ def _best(server: Server, **options: Any) -> Results:
 
 @_command("threads")
 @_jobs(20_000)
-@_runs(5)
+@_runs(3)
 @concurrency_option
 @only_option
 def _threads(server: Server, **options: Any) -> Results:
@@ -85,7 +85,7 @@ def _threads(server: Server, **options: Any) -> Results:
 @_command("enqueue")
 @click.option("--way", "ways", type=click.Choice(enqueue.WAYS), multiple=True, default=enqueue.WAYS)
 @click.option("--seconds", type=SECONDS, default=1.0, help="Of each run.")
-@click.option("--batch", type=COUNT, default=1000, help="The jobs in a bulk call.")
+@click.option("--batch", type=COUNT, default=5000, help="The jobs in a bulk call.")
 @_runs(5)
 @only_option
 def _enqueue(server: Server, ways: Sequence[str], **options: Any) -> Results:

@@ -57,7 +57,8 @@ class Contender:
     unfinished: str  # SQL: whether any job still lacks an outcome, once all have run. It is polled, so keep it cheap.
     succeeded: str  # SQL: how many jobs succeeded.
     waiting: str  # SQL: how many jobs wait, before any worker has run.
-    best: Mapping[str, Any] = field(hash=False)  # The arguments of `work` with which it drains fastest.
+    best_concurrency: int  # At which one process drains fastest.
+    tuning: Mapping[str, Any] = field(default_factory=dict, hash=False)  # Arguments of `work`, for the drains alone.
     requirements: tuple[str, ...] = ()  # With none, it runs in the benchmark's own environment.
     python: tuple[int, int] = (3, 11)  # The oldest that it runs on.
     share: float = 1  # Of a drain's jobs. A slow queue gets fewer, so that its runs last about as long.
@@ -103,7 +104,7 @@ TASKQ = Contender(
     unfinished="SELECT EXISTS (SELECT FROM taskq.jobs WHERE status = 'running')",
     succeeded="SELECT count(*) FROM taskq.jobs WHERE status = 'succeeded' AND attempt = 1",
     waiting="SELECT count(*) FROM taskq.jobs WHERE status = 'pending'",
-    best={"concurrency": 500},
+    best_concurrency=500,
 )
 PGQUEUER = Contender(
     name="PgQueuer",
@@ -111,7 +112,7 @@ PGQUEUER = Contender(
     unfinished="SELECT EXISTS (SELECT FROM pgqueuer)",
     succeeded="SELECT count(DISTINCT job_id) FROM pgqueuer_log WHERE status = 'successful'",
     waiting="SELECT count(*) FROM pgqueuer WHERE status = 'queued'",
-    best={"concurrency": 1000},
+    best_concurrency=1000,
     requirements=("pgqueuer==1.6.0", "asyncpg==0.32.0", _PSYCOPG, _UVLOOP),
 )
 AWA = Contender(
@@ -124,9 +125,10 @@ AWA = Contender(
     " + (SELECT coalesce(sum(completed_count), 0) FROM awa.receipt_completion_batches)"
     " + (SELECT coalesce(sum(pruned_completed_count), 0)::bigint FROM awa.queue_terminal_rollups)",
     waiting="SELECT count(*) FROM awa.ready_entries",
-    best={"concurrency": 1000},
+    best_concurrency=1000,
+    tuning={"poll_interval_ms": 10},
     requirements=("awa-pg==0.6.9", _UVLOOP),
-    share=0.4,
+    share=0.3,
     threads=False,
 )
 PROCRASTINATE = Contender(
@@ -135,9 +137,9 @@ PROCRASTINATE = Contender(
     unfinished="SELECT EXISTS (SELECT FROM procrastinate_jobs WHERE status IN ('todo', 'doing'))",
     succeeded="SELECT count(*) FROM procrastinate_jobs WHERE status = 'succeeded'",
     waiting="SELECT count(*) FROM procrastinate_jobs WHERE status = 'todo'",
-    best={"concurrency": 100},
+    best_concurrency=100,
     requirements=("procrastinate==3.10.0", _PSYCOPG, _POOL, _UVLOOP),
-    share=0.05,
+    share=0.04,
 )
 OBAN = Contender(
     name="Oban",
@@ -145,7 +147,7 @@ OBAN = Contender(
     unfinished="SELECT EXISTS (SELECT FROM oban_jobs WHERE state IN ('available', 'executing'))",
     succeeded="SELECT count(*) FROM oban_jobs WHERE state = 'completed'",
     waiting="SELECT count(*) FROM oban_jobs WHERE state = 'available'",
-    best={"concurrency": 1000},
+    best_concurrency=1000,
     requirements=("oban==0.7.0", _PSYCOPG, _POOL, _UVLOOP),
     python=(3, 12),
     share=0.15,

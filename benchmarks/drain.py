@@ -28,7 +28,7 @@ def measure(
     """With no concurrency, each runs at its best settings."""
     contenders = [each for each in contenders if each.threads or not threads]
     common: dict[str, Any] = {"threads": True} if threads else {}
-    work = {each.name: common | dict({"concurrency": concurrency} if concurrency else each.best) for each in contenders}
+    work = {c.name: {"concurrency": concurrency or c.best_concurrency, **c.tuning, **common} for c in contenders}
 
     def rate(contender: Contender, url: str) -> float:
         share = contender.share_of(jobs)

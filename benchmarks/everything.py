@@ -18,7 +18,7 @@ _QUICK = {
     "drain": "--runs 1 --jobs 4000",
     "best": "--runs 1 --jobs 4000",
     "threads": "--runs 1 --jobs 4000",
-    "enqueue": "--runs 1 --seconds 0.3",
+    "enqueue": "--runs 1 --seconds 0.3 --batch 1000",
     "producers": "--runs 1",
     "latency": "--runs 1 --jobs 5",
     "wal": "--runs 1 --jobs 4000",

@@ -17,7 +17,7 @@ Results = dict[str, Any]
 
 def in_turn(items: Sequence[T], run: int) -> list[T]:
     """Each run starts with another, in case going first or last matters."""
-    first = run % len(items)
+    first = run % (len(items) or 1)
     return [*items[first:], *items[:first]]
 
 
@@ -46,9 +46,12 @@ def conclude(title: str, unit: str, values: Mapping[str, Sequence[float]], ours:
     ratios = {name: ratio_to(each) for name, each in values.items() if ours in values and name != ours and all(each)}
     click.echo(f"{title}, in {unit}")
     for name, figure in figures.items():
-        line = f"  {name:<24} {number(figure['median']):>7}  ({number(figure['min'])} to {number(figure['max'])})"
+        line = f"  {name:<24} {number(figure['median']):>7}"
+        if repeated := len(figure["runs"]) > 1:
+            line += f"  ({number(figure['min'])} to {number(figure['max'])})"
         if name in ratios:
-            line = "{:<58} {} is {of_medians:.2f}x  ({min:.2f} to {max:.2f})".format(line, ours, **ratios[name])
+            line = f"{line:<58} {ours} is {ratios[name]['of_medians']:.2f}x"
+            line += "  ({min:.2f} to {max:.2f} run by run)".format(**ratios[name]) if repeated else ""
         click.echo(line)
     return {"title": title, "unit": unit, "figures": figures, "ratios": ratios}
 

@@ -1,4 +1,8 @@
-"""Awa, through its documented API, on its queue-storage engine, whose tables are durable."""
+"""Awa, through its documented API, on its queue-storage engine, whose tables are durable.
+
+A 10 ms poll shortens its start, so the drains use that; an idle worker keeps the default. Concurrency helps up to
+about 1,000. More claimers, a larger pool, no deadline and asyncio's own loop gained nothing. Handlers must be async.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -9,8 +13,6 @@ import uvloop
 
 from benchmarks.programs.protocol import Calls, Countdown, repeat, repeat_async, serve, url, versions
 
-POOL_SIZE, CLAIMERS = 10, 1
-
 
 @dataclass
 class Noop:
@@ -18,7 +20,7 @@ class Noop:
 
 
 def describe() -> dict[str, Any]:
-    settings = {"max_connections": POOL_SIZE, "claimers": CLAIMERS, "bulk": "enqueue_many_copy"}
+    settings = {"engine": "queue storage", "bulk": "enqueue_many_copy"}
     return {"versions": versions("awa-pg", "uvloop"), "settings": settings}
 
 
@@ -46,18 +48,16 @@ def enqueue_sync(calls: Calls) -> dict[str, Any]:
         return repeat(lambda: client.insert(Noop()), calls)
 
 
-def work(
-    jobs: int, concurrency: int, timed: bool = False, pool_size: int = POOL_SIZE, claimers: int = CLAIMERS, **queue: Any
-) -> None:
+def work(jobs: int, concurrency: int, timed: bool = False, **options: Any) -> None:
     countdown = Countdown(jobs, timed)
 
     async def noop(job: awa.Job) -> None:
         countdown.tick()
 
     async def main() -> None:
-        client = awa.AsyncClient(url(), max_connections=pool_size)
+        client = awa.AsyncClient(url())
         client.task(Noop)(noop)
-        await client.start([{"name": "default", "max_workers": concurrency, "claimers": claimers, **queue}])
+        await client.start([("default", concurrency)], **options)
         await asyncio.Event().wait()
 
     countdown.start()

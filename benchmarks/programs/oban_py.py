@@ -1,4 +1,8 @@
-"""Oban, through its documented API, on its default tables. Its jobs table is durable. It has no sync API."""
+"""Oban, through its documented API, on its default tables. Its jobs table is durable.
+
+A limit of 1,000 is a little faster than 100, and no debounce gained nothing. It has no sync call to enqueue with,
+and it runs a plain function on the event loop, not in a thread. It needs Python 3.12 or newer.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,8 +12,6 @@ import uvloop
 from oban import Job, Oban, schema, worker
 
 from benchmarks.programs.protocol import Calls, Countdown, repeat_async, serve, url, versions
-
-DEBOUNCE = 0.005
 
 
 @worker(queue="default")
@@ -21,7 +23,7 @@ class Noop:
 
 
 def describe() -> dict[str, Any]:
-    settings = {"pool": "1 to 10, its default", "debounce_interval": DEBOUNCE, "bulk": "enqueue_many"}
+    settings = {"pool": "1 to 10, its default", "bulk": "enqueue_many"}
     return {"versions": versions("oban", "psycopg", "psycopg-pool", "uvloop"), "settings": settings}
 
 
@@ -41,12 +43,11 @@ def enqueue_async(calls: Calls) -> dict[str, Any]:
     return _call(lambda oban: oban.enqueue(Noop.new({})), calls)
 
 
-def work(jobs: int, concurrency: int, timed: bool = False, debounce: float = DEBOUNCE) -> None:
+def work(jobs: int, concurrency: int, timed: bool = False) -> None:
     Noop.countdown = Countdown(jobs, timed)
 
     async def main() -> None:
-        queues = {"default": {"limit": concurrency, "debounce_interval": debounce}}
-        async with Oban(pool=await Oban.create_pool(url()), queues=queues):
+        async with Oban(pool=await Oban.create_pool(url()), queues={"default": concurrency}):
             await asyncio.Event().wait()
 
     Noop.countdown.start()

@@ -1,4 +1,8 @@
-"""PgQueuer, through its documented API, on its default tables, which are durable."""
+"""PgQueuer, through its documented API, on its default tables, which are durable.
+
+A pool of 5 beat pools of 2, 3 and 10, and no batch clearly beat half the concurrency. Its rate is level from a
+concurrency of 400 to 2,000, and lower at 5,000. A producer holds one connection, which spares it a pool's work.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable

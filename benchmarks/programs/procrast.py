@@ -1,4 +1,7 @@
-"""Procrastinate, through its documented API, on its default tables, which are durable."""
+"""Procrastinate, through its documented API, on its default tables, which are durable.
+
+It fetches one job at a time, so concurrency hardly matters. A pool of 2 beat pools of 1, 3, 4 and 10.
+"""
 
 import logging
 from collections.abc import Callable
@@ -10,11 +13,11 @@ from procrastinate.tasks import Task
 
 from benchmarks.programs.protocol import Calls, Countdown, repeat, repeat_async, serve, url, versions
 
-POOL_SIZE = 4
+POOL_SIZE = 2
 
 
 def describe() -> dict[str, Any]:
-    settings = {"pool_size": POOL_SIZE, "bulk": "batch_defer"}
+    settings = {"pool_size": POOL_SIZE, "autocommit": True, "bulk": "batch_defer"}
     return {"versions": versions("procrastinate", "psycopg", "psycopg-pool", "uvloop"), "settings": settings}
 
 
@@ -39,9 +42,7 @@ def enqueue_sync(calls: Calls) -> dict[str, Any]:
     return _call(lambda noop: noop.defer(), calls)
 
 
-def work(
-    jobs: int, concurrency: int, threads: bool = False, timed: bool = False, pool_size: int = POOL_SIZE, **options: Any
-) -> None:
+def work(jobs: int, concurrency: int, threads: bool = False, timed: bool = False, pool_size: int = POOL_SIZE) -> None:
     countdown = Countdown(jobs, timed)
 
     async def noop() -> None:
@@ -53,7 +54,7 @@ def work(
     async def main() -> None:
         async with _app(pool_size).open_async() as app:
             app.task(name="noop")(in_thread if threads else noop)
-            await app.run_worker_async(concurrency=concurrency, **options)
+            await app.run_worker_async(concurrency=concurrency)
 
     countdown.start()
     uvloop.run(main())
