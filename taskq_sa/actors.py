@@ -29,6 +29,7 @@ V = TypeVar("V")
 
 _declared: weakref.WeakValueDictionary[int, AnyActor] = weakref.WeakValueDictionary()
 _numbers = count()
+_NONE: dict[str, Any] = {}  # Shared by calls, which never change their options or keys in place.
 
 
 def declared() -> list[AnyActor]:
@@ -75,6 +76,11 @@ class Call(Generic[R]):
 
     def __repr__(self) -> str:
         return f"<Call {self.actor}>"
+
+
+def not_a_call(rule: str, given: object) -> InvalidArgument:
+    advice = f"; write {given.name}.job(...)" if isinstance(given, Actor) else ", as actor.job(...) returns"
+    return InvalidArgument(f"{rule}, not {type(given).__name__}{advice}")
 
 
 def job_options(given: Mapping[str, object]) -> Options:
@@ -131,7 +137,7 @@ class Actor(Generic[P, T, R]):
 
     def job(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         """Check and encode the arguments, for `enqueue`."""
-        arguments = dict(zip(self._positional, args, strict=False), **kwargs)
+        arguments = dict(zip(self._positional, args, strict=False), **kwargs) if args else kwargs
         try:
             if len(arguments) != len(args) + len(kwargs):
                 self._refuse_arguments(args, kwargs)
@@ -139,8 +145,8 @@ class Actor(Generic[P, T, R]):
         except Unstorable as error:
             raise PayloadValidationError(f"{self.name}: {error}") from None
         call: Call[R] = Call.__new__(Call)
-        call.actor, call._declared, call._json, call._options = self.name, self, encoded, {}
-        call._keys = self._keys_for(self._codecs[0].decode(encoded)) if self._templates else {}
+        call.actor, call._declared, call._json, call._options = self.name, self, encoded, _NONE
+        call._keys = self._keys_for(self._codecs[0].decode(encoded)) if self._templates else _NONE
         return call
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from taskq_sa._checks import Duration
 from taskq_sa._policy import timetable
 from taskq_sa._policy.cron import Definition
 from taskq_sa._policy.options import merged, overrides_from_json, refuse_keyless
-from taskq_sa.actors import Actor, Call
+from taskq_sa.actors import Actor, Call, not_a_call
 from taskq_sa.errors import InvalidArgument
 
 Made = Call[Any] | None | Awaitable[Call[Any] | None]
@@ -92,8 +92,7 @@ def stored_call(definition: Definition) -> Call[Any]:
 
 def _as_call(job: object) -> Call[Any]:
     if not isinstance(job, Call):
-        advice = f"; write {job.name}.job(...)" if isinstance(job, Actor) else ", as actor.job(...) returns"
-        raise InvalidArgument(f"its job must be a Call, not {type(job).__name__}{advice}")
+        raise not_a_call("its job must be a Call", job)
     return job
 
 

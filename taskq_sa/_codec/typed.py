@@ -9,10 +9,12 @@ from typing import Any, NotRequired
 
 import typing_extensions
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic_core import to_json
 
 from taskq_sa._codec.storable import Unstorable, alike, for_jsonb, refuse_faults
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+_SHORT = 4000  # Too short for an integer that Python would not read back.
 _BASE64_ADVICE = "; a model that holds bytes needs ser_json_bytes='base64' and val_json_bytes='base64' in its config"
 
 
@@ -135,6 +137,26 @@ def _storable(hint: Any) -> Any:
     return hint
 
 
+class PlainArguments(Codec):
+    """Arguments that are all ints, strings and booleans. JSON keeps those, so they need no trial round trip."""
+
+    def __init__(self, annotation: Any, kinds: dict[str, type]) -> None:
+        super().__init__("payload", annotation)
+        self._kinds = kinds
+
+    def encode(self, value: Any) -> str:
+        if not (value or self._kinds):
+            return "{}"
+        if {name: type(argument) for name, argument in value.items()} == self._kinds:
+            try:
+                text = to_json(value).decode()
+            except ValueError:
+                return super().encode(value)
+            if len(text) < _SHORT and "\\u0000" not in text:
+                return text
+        return super().encode(value)
+
+
 def codecs_for(function: Callable[..., Any], signature: inspect.Signature) -> tuple[Codec, Codec]:
     """The codecs of a function's arguments, as one object, and of its result."""
     hints = {name: _storable(hint) for name, hint in typing.get_type_hints(function, include_extras=True).items()}
@@ -150,5 +172,7 @@ def codecs_for(function: Callable[..., Any], signature: inspect.Signature) -> tu
         fields[name] = annotation if parameter.default is parameter.empty else NotRequired[annotation]
     make_typed_dict: Any = typing_extensions.TypedDict
     arguments = with_config(_CONFIG)(make_typed_dict("Arguments", fields, **rest))
+    is_plain = all(kind is int or kind is str or kind is bool for kind in fields.values())
+    codec = PlainArguments(arguments, fields) if is_plain else Codec("payload", arguments)
     # A job that has done its work should not fail over a time zone.
-    return Codec("payload", arguments), Codec("result", hints.get("return", Any), naive_ok=True)
+    return codec, Codec("result", hints.get("return", Any), naive_ok=True)

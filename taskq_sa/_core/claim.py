@@ -29,7 +29,7 @@ from taskq_sa._core.sql import (
     values,
 )
 from taskq_sa._core.tables import Tables
-from taskq_sa._policy.claim_cursor import INTAKE, Head, Lane, Range
+from taskq_sa._policy.claim_cursor import AS_FAR_AS_ENDED, INTAKE, Head, Lane, Range
 from taskq_sa._policy.gates import Candidate
 from taskq_sa._policy.stamps import key_of, split_key
 
@@ -181,14 +181,16 @@ def range_values(ranges: Sequence[Range]) -> dict[str, object]:
         range_rank=[r.lane[0] for r in ranges],
         range_queue=[r.lane[1] for r in ranges],
         range_low=[key_bytes(r.low) for r in ranges],
-        range_high=[key_bytes(r.high) for r in ranges],
+        range_high=[None if r.high == AS_FAR_AS_ENDED else key_bytes(r.high) for r in ranges],
     )
 
 
 def rows_in(t: Tables, ranges: sa.FromClause, low: Expression, column: Expression) -> Select:
     # The stamp stands for `status = 'pending'`, which would offer the planner other indexes.
     lane = t.jobs.c.ready_xid.is_not(None), t.lane_queue == ranges.c.queue, t.lane_rank == ranges.c.rank
-    inside = t.claim_key >= low, t.claim_key < ranges.c.high
+    xmin = func.pg_snapshot_xmin(func.pg_current_snapshot()).cast(sa.Text).cast(sa.BigInteger)
+    high = func.coalesce(ranges.c.high, sa.select(func.int8send(xmin)).scalar_subquery())
+    inside = t.claim_key >= low, t.claim_key < high
     return sa.select(column).where(*lane, *inside).order_by(t.claim_key).correlate(ranges)
 
 

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from taskq_sa._core import transitions
+from taskq_sa._core.compiled import Compiled
 from taskq_sa._core.sql import (
     NOW,
     Expression,
@@ -30,7 +31,7 @@ _IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
 def succeed(conn: sa.Connection, t: Tables, worker_id: UUID, outcomes: Sequence[Outcome]) -> int:
     """The fast path, for jobs that succeeded on their first claim: one statement that writes only their rows."""
     results = ",".join([f'"{outcome.job_id}":{outcome.result}' for outcome in outcomes if outcome.result])
-    return conn.execute(_succeed(t), _fence(worker_id, outcomes) | values(results=f"{{{results}}}")).rowcount
+    return _succeed(t).execute(conn, _fence(worker_id, outcomes) | values(results=f"{{{results}}}")).rowcount
 
 
 def settle(
@@ -89,11 +90,11 @@ def _fence(worker_id: UUID, outcomes: Sequence[Outcome]) -> dict[str, object]:
 
 
 @cache
-def _succeed(t: Tables) -> sa.Update:
+def _succeed(t: Tables) -> Compiled:
     job = t.jobs.c
     done = t.update_unlocked(*owned_by_worker(t), job.status == hidden("running"), job.claim_no == const(1))
     cleared = dict.fromkeys(("timer_xid", "locked_by_worker", "lock_expires_at"), sa.null())
-    return done.values(status=const("succeeded"), finished_at=NOW, result=by_id("results", job.id), **cleared)
+    return Compiled(done.values(status=const("succeeded"), finished_at=NOW, result=by_id("results", job.id), **cleared))
 
 
 @cache

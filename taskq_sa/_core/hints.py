@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 from sqlalchemy import func
 
+from taskq_sa._core.compiled import Compiled
 from taskq_sa._core.sql import array, param, values
 from taskq_sa._core.tables import Tables
 
@@ -12,7 +13,7 @@ ALL_QUEUES = ""
 CONTROL = " control"  # A cancel or a drain. No queue's name begins with a space.
 SCHEDULES = " schedules"
 
-_NOTIFY = sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("payloads", sa.Text))))
+_NOTIFY = Compiled(sa.select(func.pg_notify(param("channel", sa.Text), func.unnest(array("payloads", sa.Text)))))
 
 
 def notify(conn: sa.Connection, t: Tables, queues: Iterable[str]) -> None:
@@ -20,7 +21,7 @@ def notify(conn: sa.Connection, t: Tables, queues: Iterable[str]) -> None:
 
 
 def send(conn: sa.Connection, channel: str, payloads: Iterable[str]) -> None:
-    conn.execute(_NOTIFY, values(channel=channel, payloads=list(payloads))).all()
+    _NOTIFY.execute(conn, values(channel=channel, payloads=list(payloads))).close()
 
 
 def listen(conn: sa.Connection, channel: str) -> None:

@@ -75,6 +75,8 @@ def _indexed(t: Tables, timer: Timer, *columns: Expression) -> Select:
     # The order picks the index, as sorting is switched off.
     job = t.jobs.c
     indexed = job.status == const(timer.status) if timer.status else job.finished_at.is_(None)
+    # A comparison of pairs does not tell the planner that the time is not null, as the deadlines' index requires.
+    indexed &= job[timer.column].is_not(None)
     return sa.select(*columns).where(indexed).order_by(*columns)
 
 

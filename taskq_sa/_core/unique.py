@@ -53,7 +53,7 @@ def _insert(t: Tables) -> sa.Executable:
     job = t.jobs.c
     # DO UPDATE locks the twin even where its condition is false.
     return (
-        enqueue.statement(t)
+        enqueue.from_rows(t)
         .on_conflict_do_update(
             index_elements=[job.actor, job.unique_key],
             index_where=t.holds_unique_key,

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.pool import PoolProxiedConnection
 from sqlalchemy.util import await_only
 
 from taskq_sa._core import session
@@ -27,7 +28,7 @@ def is_assumed(engine: sa.Engine) -> bool:
     return bool(engine.get_execution_options().get(ASSUMED))
 
 
-def is_pooled(conn: sa.Connection) -> bool:
+def is_pooled(conn: sa.Connection | PoolProxiedConnection) -> bool:
     return bool(conn.info.get(_DETECTED))
 
 

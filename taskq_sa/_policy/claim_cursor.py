@@ -13,6 +13,9 @@ RANKS = range(2 * PRIORITIES[0], 2 * PRIORITIES[-1] + 2)
 # Jobs that still lack their actor's options wait in a lane of their own, ahead of all others.
 INTAKE: Lane = (RANKS[-1] + 1, "")
 
+# As a range's end: up to the oldest transaction that is open when the range is read.
+AS_FAR_AS_ENDED = 0
+
 MOST_SPANS = 4
 MOST_HELD = 16
 
@@ -55,6 +58,11 @@ class ClaimCursor:
         """In claim order: by priority, then oldest first."""
         ranges = [Range(lane, *span) for lane, spans in self._spans.items() for span in spans]
         return sorted([*self._held, *ranges], key=lambda r: (-r.lane[0], r.low))
+
+    def beyond(self, low: int) -> list[Range]:
+        """For one look at the newest jobs, without a snapshot. The cursor learns nothing from it."""
+        lanes = sorted((lane for lane in self.lanes if lane != INTAKE and lane[0] % 2 == 0), key=lambda lane: -lane[0])
+        return [Range(lane, low, AS_FAR_AS_ENDED) for lane in lanes]
 
     def advance(self, heads: Iterable[Head]) -> None:
         for (lane, low, high), key, taken in heads:

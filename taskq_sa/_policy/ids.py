@@ -19,10 +19,13 @@ def new_ids(count: int) -> list[str]:
     with _lock:
         first = max(fresh, _last + 1)
         _last = first + count - 1
-    return [
-        f"{n >> 42:012x}7{n >> 30 & 0xFFF:03x}{n & 0x3FFFFFFF | 0x80000000:x}{noise[at : at + 8]}"
-        for n, at in zip(range(first, first + count), range(0, 8 * count, 8), strict=True)
-    ]
+    ids: list[str] = []
+    while len(ids) < count:  # Once, unless the counter carries past its low 30 bits.
+        n = first + len(ids)
+        head, low = f"{n >> 42:012x}7{n >> 30 & 0xFFF:03x}", n & 0x3FFFFFFF | 0x80000000
+        places = range(8 * len(ids), 8 * count, 8)
+        ids += [f"{head}{n:x}{noise[at : at + 8]}" for n, at in zip(range(low, 0xC0000000), places, strict=False)]
+    return ids
 
 
 def _after_fork() -> None:

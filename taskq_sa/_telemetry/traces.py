@@ -22,8 +22,9 @@ def tracer_of(provider: TracerProvider | None) -> Tracer | None:
 def carrier() -> dict[str, str]:
     """The current span's context, to be stored with a job."""
     headers: dict[str, str] = {}
-    if trace.get_current_span().get_span_context().is_valid:
-        propagate.inject(headers)
+    if not trace.get_current_span().get_span_context().is_valid:
+        return headers
+    propagate.inject(headers)
     return headers if len(json.dumps(headers)) <= _LONGEST_CARRIER else {}
 
 

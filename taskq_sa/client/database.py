@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from taskq_sa._core import session, version
+from taskq_sa._core.compiled import Compiled
 from taskq_sa._core.tables import tables
-from taskq_sa._db import engines, faults, poolers
+from taskq_sa._db import direct, engines, faults, poolers
 from taskq_sa._db.deadline import Deadline
 from taskq_sa.errors import ConfigurationError, SchemaError
 from taskq_sa.settings import Settings, database_url
@@ -72,6 +73,18 @@ class Database:
         if patience is None:
             patience = _PATIENCE if self._has_connected else _PATIENCE_AT_FIRST
         return faults.with_retries(engine, patience, attempt)
+
+    def try_directly(self, statement: Compiled, given: Mapping[str, object]) -> bool | None:
+        """One quick try at a statement that is safe to repeat. None if it made none.
+
+        After a failure, `run` is the way to learn what is wrong, or to wait it out.
+        """
+        if self._borrowed or self.settings.pgbouncer or not self._schema_is_checked:
+            return None
+        try:
+            return direct.execute(self._pool(), statement, given, self.settings.database_timeout)
+        except Exception:
+            return False
 
     def run_on(self, conn: sa.Connection, operation: Callable[[sa.Connection], T]) -> T:
         """On the given connection, whose transaction, timeouts and retries are its owner's."""

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
@@ -15,10 +16,22 @@ from taskq_sa._db import faults
 from taskq_sa._policy import keys
 from taskq_sa._policy.ids import new_ids
 from taskq_sa._policy.options import KEY_COLUMNS, Options, merged, refuse_keyless
-from taskq_sa.actors import Actor, Call
-from taskq_sa.errors import InvalidArgument, PayloadValidationError
+from taskq_sa.actors import AnyActor, Call, not_a_call
+from taskq_sa.client.database import Database
+from taskq_sa.errors import PayloadValidationError
 
 _UNIQUE_VIOLATION = "23505"
+
+
+class Kind(NamedTuple):
+    """What calls to the same actor with the same options have in common."""
+
+    shared: enqueue.Shared
+    literal_keys: Options
+    queue: str
+
+
+_usual_kinds: WeakKeyDictionary[AnyActor, Kind] = WeakKeyDictionary()  # Of calls that have no options.
 
 
 class Batch:
@@ -31,34 +44,13 @@ class Batch:
         self._unique: dict[unique.Key, tuple[str, str]] = {}
         self._holders: dict[unique.Key, str] = {}
         self._tries = 0
-        self.queues: set[str] = set()
-        shared: dict[object, tuple[str, Options]] = {}
-        plain = []
-        for index, (job_id, call) in enumerate(zip(self._ids, calls, strict=True)):
-            if not isinstance(call, Call):
-                advice = f"; write {call.name}.job(...)" if isinstance(call, Actor) else ", as actor.job(...) returns"
-                raise InvalidArgument(f"only a Call can be enqueued, not {type(call).__name__}{advice}")
-            kind = call if call._options else call._declared or call.actor
-            try:
-                tail, literal_keys = shared.get(kind) or shared.setdefault(kind, self._shared_part(call))
-                refuse_oversize("payload", call._json, max_size)
-            except Unstorable as error:
-                raise PayloadValidationError(f"{call.actor}: {error}") from None
-            if not (literal_keys or call._keys):
-                plain.append(enqueue.row(job_id, call._json, tail))
-                continue
-            own = call._keys | literal_keys
-            row = enqueue.row(job_id, call._json, f"{json.dumps(own)[1:-1]},{tail}")
-            if "unique_key" in own:
-                key = self._keys[index] = call.actor, own["unique_key"]
-                self._unique.setdefault(key, (job_id, row))
-            else:
-                plain.append(row)
-        self._documents = list(enqueue.documents(plain))
-
-    @property
-    def statements(self) -> int:
-        return len(self._documents) + len(self._unique) // 1000
+        self._kinds: dict[object, Kind] = {}
+        kinds = list(map(self._checked_kind, calls))
+        self.queues = {kind.queue for kind in self._kinds.values()}
+        if len(self._kinds) == 1 and not (kinds[0].literal_keys or calls[0]._keys):
+            self._statements = enqueue.alike(t, kinds[0].shared, self._ids, [call._json for call in calls])
+        else:
+            self._statements = enqueue.assorted(t, self._rows_without_unique_keys(calls, kinds))
 
     @property
     def has_unique_keys(self) -> bool:
@@ -66,22 +58,39 @@ class Batch:
 
     def insert(self, conn: sa.Connection) -> None:
         whole: AbstractContextManager[object] = nullcontext()
-        if session.is_autocommit(conn) and (self._unique or len(self._documents) > 1):
+        if session.is_autocommit(conn) and (self._unique or len(self._statements) > 1):
             whole = session.transaction(conn)
-        elif len(self._documents) + len(self._unique) > 1:
+        elif len(self._statements) + len(self._unique) > 1:
             whole = conn.begin_nested()
         with whole:
             self.insert_within(conn)
 
     def insert_within(self, conn: sa.Connection) -> None:
         """In a transaction whose owner rolls it back if this fails."""
-        for document in self._documents:
-            enqueue.insert(conn, self._tables, document)
+        for statement, given in self._statements:
+            statement.execute(conn, given)
         if self._unique:
             self._holders = unique.insert(conn, self._tables, self._unique)
 
-    def insert_once(self, conn: sa.Connection) -> None:
-        """On a connection of our own, where it is tried again after a lost reply."""
+    def insert_alone(self, db: Database) -> None:
+        """In a transaction of its own."""
+        if len(self._statements) == 1 and not self._unique:
+            if (went_through := db.try_directly(*self._statements[0])) is not None:
+                self._tries += 1
+            if went_through:
+                return
+        statements = len(self._statements) + len(self._unique) // 1000
+        db.run(self._insert_once, timeout=db.settings.database_timeout + max(statements - 1, 0))
+
+    def jobs(self) -> tuple[list[str], list[bool]]:
+        """For each call, the id of its job, and whether this batch created that."""
+        ids, created = self._ids.copy(), [True] * len(self._ids)
+        for index, key in self._keys.items():
+            ids[index], created[index] = self._holders[key], self._holders[key] == ids[index]
+        return ids, created
+
+    def _insert_once(self, conn: sa.Connection) -> None:
+        """It is tried again after a lost reply."""
         self._tries += 1
         try:
             self.insert(conn)
@@ -90,19 +99,41 @@ class Batch:
             if self._tries == 1 or faults.sqlstate(error) != _UNIQUE_VIOLATION:
                 raise
 
-    def jobs(self) -> list[tuple[str, bool]]:
-        """For each call, the id of its job and whether this batch created that."""
-        jobs = [(job_id, True) for job_id in self._ids]
-        for index, key in self._keys.items():
-            jobs[index] = self._holders[key], self._holders[key] == self._ids[index]
-        return jobs
+    def _rows_without_unique_keys(self, calls: Sequence[Call[Any]], kinds: list[Kind]) -> list[str]:
+        """The others are set aside."""
+        rows = []
+        for index, (job_id, call, kind) in enumerate(zip(self._ids, calls, kinds, strict=True)):
+            own, tail = call._keys | kind.literal_keys, kind.shared.tail
+            row = enqueue.row(job_id, call._json, f"{json.dumps(own)[1:-1]},{tail}" if own else tail)
+            if "unique_key" in own:
+                key = self._keys[index] = call.actor, own["unique_key"]
+                self._unique.setdefault(key, (job_id, row))
+            else:
+                rows.append(row)
+        return rows
 
-    def _shared_part(self, call: Call[Any]) -> tuple[str, Options]:
+    def _checked_kind(self, call: Call[Any]) -> Kind:
+        if not isinstance(call, Call):
+            raise not_a_call("only a Call can be enqueued", call)
+        mark = call if call._options else call._declared or call.actor
+        try:
+            refuse_oversize("payload", call._json, self._max_size)
+            return self._kinds.get(mark) or self._kinds.setdefault(mark, self._kind_of(call))
+        except Unstorable as error:
+            raise PayloadValidationError(f"{call.actor}: {error}") from None
+
+    def _kind_of(self, call: Call[Any]) -> Kind:
+        if call._declared is None or self._given or call._options:
+            return self._new_kind(call)
+        usual = _usual_kinds.get(call._declared)
+        return usual or _usual_kinds.setdefault(call._declared, self._new_kind(call))
+
+    def _new_kind(self, call: Call[Any]) -> Kind:
         own = merged(self._given, call._options)
         declared = call._declared._options if call._declared else None
         refuse_keyless(declared, own)
         if "metadata" in own:
             refuse_oversize("metadata", json.dumps(own["metadata"], ensure_ascii=False), self._max_size)
-        self.queues.add(own.get("queue", declared["queue"]) if declared else ALL_QUEUES)
         literal_keys = {column: keys.stored(own[option]) for option, column in KEY_COLUMNS.items() if option in own}
-        return enqueue.shared_fields(call.actor, declared, own), literal_keys
+        queue = own.get("queue", declared["queue"]) if declared else ALL_QUEUES
+        return Kind(enqueue.Shared(call.actor, declared, own), literal_keys, queue)

@@ -20,7 +20,9 @@ from taskq_sa._db import engines, faults
 from taskq_sa._db.link import Link
 from taskq_sa._log import log
 
-_GAP = 0.01
+# A worker that has just found a job looks again by itself, so a steady stream of jobs needs few hints.
+_GAP, _GAP_IN_A_STREAM = 0.01, 0.1
+_STREAM_INTERVAL, _STREAM_LENGTH = 0.015, 8
 _GAP_AFTER_FAILURE = 1.0
 _IDLE = 30.0
 
@@ -34,17 +36,16 @@ class Hints:
         self._uncommitted: weakref.WeakKeyDictionary[sa.Connection, set[str]] = weakref.WeakKeyDictionary()
 
     def send(self, queues: Collection[str]) -> None:
-        if not queues:
-            return
-        if self._sender.pid != os.getpid():
-            _parents_senders.append(self._sender)
-            self._sender = _Sender(self._engine, self._tables)
-        self._sender.send(queues)
+        if queues:
+            self._own_sender().send(queues)
 
     def send_at_commit(self, conn: sa.Connection, queues: Collection[str]) -> None:
         """The event comes just before the commit, which a worker's next few polls make up for."""
         if session.is_autocommit(conn):
             return self.send(queues)
+        transaction = conn.get_transaction()
+        if transaction and self._own_sender().joins_stream(transaction, queues):
+            return  # To listen costs as much as the insert.
         if conn not in self._uncommitted:
             self._uncommitted[conn] = set()
             sa.event.listen(conn, "commit", self._on_commit)
@@ -52,11 +53,14 @@ class Hints:
 
     def close(self) -> threading.Thread | None:
         """Ask the sender to send what it holds and end. Returns its thread, if there is one to wait for."""
-        sender, self._sender = self._sender, _Sender(self._engine, self._tables)
-        if sender.pid != os.getpid():
-            _parents_senders.append(sender)
-            return None
+        sender, self._sender = self._own_sender(), _Sender(self._engine, self._tables)
         return sender.close()
+
+    def _own_sender(self) -> "_Sender":
+        if self._sender.pid != os.getpid():
+            _parents_senders.append(self._sender)
+            self._sender = _Sender(self._engine, self._tables)
+        return self._sender
 
     def _on_commit(self, conn: sa.Connection) -> None:
         if queues := self._uncommitted.get(conn):
@@ -70,13 +74,18 @@ class _Sender:
         self._engine, self._tables = engine, t
         self._changed = threading.Condition(threading.Lock())
         self._queues: set[str] = set()
+        self._stream: set[str] = set()  # The queues whose hints may wait for the longer gap.
+        self._open: dict[weakref.ref[sa.Transaction], set[str]] = {}  # Transactions that joined a stream.
+        self._asked, self._counting_since = 0, time.monotonic()
         self._thread: threading.Thread | None = None
-        self._link: Link | None = None
         self._closing = False
 
     def send(self, queues: Collection[str]) -> None:
         with self._changed:
+            self._asked += 1
             self._queues.update(queues)
+            if self._stream.issuperset(queues):
+                return
             self._changed.notify()
             if self._thread is None:
                 thread = threading.Thread(
@@ -88,6 +97,15 @@ class _Sender:
                     return
                 self._thread = thread
 
+    def joins_stream(self, transaction: sa.Transaction, queues: Collection[str]) -> bool:
+        """If so, its hints go out with the first that follow its end."""
+        with self._changed:
+            if not (queues and self._stream.issuperset(queues)):
+                return False
+            self._asked += 1
+            self._open.setdefault(weakref.ref(transaction), set()).update(queues)
+            return True
+
     def close(self) -> threading.Thread | None:
         with self._changed:
             self._closing = True
@@ -95,7 +113,7 @@ class _Sender:
             return self._thread
 
     def _run(self) -> None:
-        link = self._link = Link(self._engine, 5.0)
+        link = Link(self._engine, 5.0)
         try:
             while queues := self._take():
                 gap = _GAP
@@ -110,9 +128,28 @@ class _Sender:
             link.close()
 
     def _take(self) -> set[str]:
+        """Waits until there are hints to send. Returns none when the thread is to end."""
         with self._changed:
-            self._changed.wait_for(lambda: self._queues or self._closing, _IDLE)
-            queues, self._queues = self._queues, set()
-            if not queues:
-                self._thread = None
-            return queues
+            while True:
+                is_polling = bool(self._stream or self._open)
+                self._changed.wait_for(self._is_urgent, _GAP_IN_A_STREAM if is_polling else _IDLE)
+                for reference in list(self._open):
+                    if not ((transaction := reference()) and transaction.is_active):
+                        self._queues |= self._open.pop(reference)
+                queues, self._queues = self._queues, set()
+                self._measure(queues)
+                if queues:
+                    return queues
+                if self._closing or not is_polling:
+                    self._thread, self._stream = None, set()
+                    return queues
+
+    def _is_urgent(self) -> bool:
+        return self._closing or not self._queues <= self._stream
+
+    def _measure(self, queues: set[str]) -> None:
+        now = time.monotonic()
+        is_fast = now - self._counting_since <= _STREAM_INTERVAL * self._asked
+        if not is_fast or self._asked >= _STREAM_LENGTH:
+            self._stream = queues - {hints.CONTROL, hints.SCHEDULES} if is_fast else set()
+            self._asked, self._counting_since = 0, now

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from uuid import UUID
 
@@ -55,17 +55,17 @@ class Operations:
 
     def enqueue(
         self, calls: list[Call[Any]], tx: sa.Connection | Session | None, given: Mapping[str, object]
-    ) -> list[Enqueued]:
+    ) -> Iterator[Enqueued]:
         if calls and (tracer := traces.tracer_of(self._tracer_provider)):
             with traces.sending(tracer) as span:
                 batch = self._insert(calls, tx, given)
-                traces.sent(span, batch.queues, {call.actor for call in calls}, [job[0] for job in batch.jobs()])
+                traces.sent(span, batch.queues, {call.actor for call in calls}, batch.jobs()[0])
         else:
             batch = self._insert(calls, tx, given)
-        return [(*job, call._declared) for job, call in zip(batch.jobs(), calls, strict=True)]
+        return zip(*batch.jobs(), [call._declared for call in calls], strict=True)
 
     def _insert(self, calls: list[Call[Any]], tx: sa.Connection | Session | None, given: Mapping[str, object]) -> Batch:
-        options = job_options(given)
+        options = job_options(given) if given else {}
         if carrier := traces.carrier():
             options["trace"] = carrier
         batch = Batch(self._tables, calls, options, self.db.settings.max_payload_size)
@@ -74,7 +74,7 @@ class Operations:
             self.db.run_on(conn, batch.insert)
             self.hints.send_at_commit(conn, batch.queues)
         elif calls:
-            self.db.run(batch.insert_once, timeout=self.db.settings.database_timeout + max(batch.statements - 1, 0))
+            batch.insert_alone(self.db)
             self.hints.send(batch.queues)
         return batch
 

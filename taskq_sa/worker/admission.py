@@ -48,7 +48,7 @@ class Admission:
                 # A hot key would otherwise put a transaction around every claim of a busy worker.
                 self._gates_rest_until = now + min(_REST_PER_SECOND_SPENT * (now - began), _LONGEST_REST)
         else:
-            taken = Taken(link.run(self._feed.take, free), {}, set())
+            taken = Taken(link.run(self._feed.take_at_once, free), {}, set())
             self._feed.more |= bool(self._feed.gated)
             if len(taken.claimed) <= _FEW * len(self._feed.gated):
                 self._gates_rest_until = 0.0

@@ -30,9 +30,10 @@ class Feed:
         self._cursor = ClaimCursor(self.viewer.queues)
         self.gated: list[Candidate] = []  # What the last call picked and left pending, because it has gates to pass.
         self._timeline = Timeline()
+        self._new_from: int | None = None  # The last snapshot's end, if it showed no open transaction.
         self._history: History[int] = History()
         self._snapshot_at = self._snapshot_good_until = 0.0
-        self._intake_waits = False
+        self._intake_waits = self._was_hinted = False
         self.more = False  # Whether to call again at once, though the batch was not full.
         self.routed_to: set[str] = set()  # Queues that the intake has put jobs in.
 
@@ -41,12 +42,27 @@ class Feed:
         self._snapshot_good_until = 0.0
 
     def hinted(self) -> None:
+        self._was_hinted = True
         self._snapshot_good_until = min(self._snapshot_good_until, self._snapshot_at + SNAPSHOT_LIFE_AFTER_HINT)
 
     def rewind(self) -> None:
         """Start over. After a failure this is always safe, and it slices a walk that had grown too long."""
         self._timeline.forget()
+        self._new_from = None
         self.hurry()
+
+    def take_at_once(self, conn: sa.Connection, limit: int) -> list[Claimed]:
+        """`take`, but an idle worker that has had a hint looks for its job before it spends time on a snapshot."""
+        self._follow_config()
+        low = self._new_from if self._was_hinted else None
+        self._new_from, self._was_hinted = None, False  # Only once for each snapshot, as it leaves some lanes out.
+        if low is not None and not (self._history.slices or self._intake_waits or self._cursor.ranges()):
+            gated = Gated(self.viewer.rules.gated_actors, self.viewer.rules.gated_queues)
+            if claimed := claim.claim(conn, self._tables, self._who, self._cursor.beyond(low), limit, gated).claimed:
+                self.more, self.gated = False, []
+                self.hurry()
+                return claimed
+        return self.take(conn, limit)
 
     def take(self, conn: sa.Connection, limit: int, *, start_none: bool = False) -> list[Claimed]:
         self._follow_config()
@@ -84,6 +100,7 @@ class Feed:
         began = time.monotonic()
         snapshot = snapshots.read(conn, self._tables)
         self._snapshot_at, self._snapshot_good_until = began, began + SNAPSHOT_LIFE
+        self._new_from = None if snapshot.running else key_of(snapshot.xmax)
         ended = self._timeline.advance(snapshot)
         if ended is None:
             self._cursor.clear()

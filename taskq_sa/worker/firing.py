@@ -120,9 +120,9 @@ class Firing:
             if not (is_risky and faults.is_refused_value(error)):
                 raise
             return self._fail(found, Failure(type(error).__name__, ascii(faults.describe(error))), tick)
-        jobs, entry = batch.jobs(), replace(entry, definition=entry.definition._replace(actor=call.actor))
-        absorbed = sum(not created for _, created in jobs)
-        self._changed.append(entry.advanced(tick._replace(dropped=tick.dropped + absorbed), [job[0] for job in jobs]))
+        (jobs, created), entry = batch.jobs(), replace(entry, definition=entry.definition._replace(actor=call.actor))
+        absorbed = created.count(False)
+        self._changed.append(entry.advanced(tick._replace(dropped=tick.dropped + absorbed), jobs))
         self.queues |= batch.queues
         self._count_drops(entry, tick.dropped, tick.reason)
         self._count_drops(entry, absorbed, "duplicate")

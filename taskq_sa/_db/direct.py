@@ -1,0 +1,41 @@
+"""One statement, handed straight to the driver. That takes half the time of going through a `Connection`."""
+
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+from sqlalchemy.pool import QueuePool
+from sqlalchemy.util import await_only
+
+from taskq_sa._core.compiled import Compiled
+from taskq_sa._db import poolers
+from taskq_sa._db.deadline import Deadline
+
+
+def execute(engine: sa.Engine, statement: Compiled, given: Mapping[str, object], timeout: float) -> bool | None:
+    """On an idle, direct connection in an autocommit pool of our own. None if there is no such connection.
+
+    It raises the driver's own errors, and gives that connection up.
+    """
+    pool, dialect = engine.pool, engine.dialect
+    if not (isinstance(pool, QueuePool) and pool.checkedin()):
+        return None
+    lent = pool.connect()
+    try:
+        driver = lent.driver_connection
+        if driver is None or poolers.is_pooled(lent):
+            return None
+        text, parameters = statement.for_driver(dialect, given)
+        with Deadline(timeout) as deadline:
+            deadline.watch(driver)
+            if dialect.driver == "asyncpg":
+                await_only(driver.execute(text, *parameters))
+            elif dialect.is_async:
+                await_only(driver.execute(text, parameters))
+            else:
+                driver.execute(text, parameters)
+        return True
+    except BaseException as error:
+        lent.invalidate(error)
+        raise
+    finally:
+        lent.close()
