@@ -42,26 +42,27 @@ def command(skip: tuple[str, ...], quick: bool, contenders: list[Contender], url
         contender.interpreter()
     left_out = {*skip, *([] if idle.IS_POSSIBLE else ["idle"])}
     steps = [each for each in comparisons.COMMANDS if each.name not in left_out]
-    path, chart = out.resolve() / "comparison.json", out.resolve() / "comparison.png"
     results: Results = {}
     pinned: Results = {}
     began = time.monotonic()
     with open_server(url) as server:
-        for done, step in enumerate(steps):
-            _announce(f"{step.name}, {done + 1} of {len(steps)}", began)
-            arguments = _QUICK[str(step.name)].split() if quick else []
-            results |= comparisons.measure_with(step, server, arguments, contenders)
-        if steps:
-            report.save(path, server, contenders, results)
+        try:
+            for done, step in enumerate(steps):
+                _announce(f"{step.name}, {done + 1} of {len(steps)}", began)
+                arguments = _QUICK[str(step.name)].split() if quick else []
+                results |= comparisons.measure_with(step, server, arguments, contenders)
+            if "horizon" not in skip:
+                _announce("horizon", began)
+                pinned = horizon.run(server, out, _plan(contenders, quick))["ratios"]
+        finally:  # A step that fails does not cost those before it.
+            _announce("targets", began)
+            rows = targets.rows(results, pinned)
+            click.echo(targets.table(rows))
+            path, chart = out.resolve() / "comparison.json", out.resolve() / "comparison.png"
+            verdicts = {"quick": quick, "targets": [row._asdict() for row in rows]}
+            report.save(path, server, contenders, verdicts | results)
             subprocess.run([painter, "-m", "benchmarks.programs.comparison_chart", path, chart], cwd=ROOT, check=True)
             click.echo(f"Wrote {chart}")
-        if "horizon" not in skip:
-            _announce("horizon", began)
-            pinned = horizon.run(server, out, _plan(contenders, quick))["ratios"]
-        rows = targets.rows(results, pinned)
-        report.save(out / "targets.json", server, [], {"quick": quick, "targets": [row._asdict() for row in rows]})
-    _announce("targets", began)
-    click.echo(targets.table(rows))
 
 
 def _plan(contenders: list[Contender], quick: bool) -> Plan:
