@@ -31,6 +31,10 @@ class Snapshot:
     epoch: str  # Changes after a crash, a failover or a restore, when ids may be used a second time.
     now: datetime
 
+    def shows_same_as(self, other: "Snapshot | None") -> bool:
+        """Whether no transaction ended between the two, so that no row has changed."""
+        return other is not None and (self.xmax, self.running, self.epoch) == (other.xmax, other.running, other.epoch)
+
 
 class Timeline:
     """Follows snapshots, to tell which transactions have ended since the last one."""

@@ -37,7 +37,7 @@ class Stamp(NamedTuple):
 
 
 class Chore:
-    """One that is `punctual` never runs early to join the others. One that `can_wait` is put off by a new leader."""
+    """One that is `punctual` is never early for a time that it chose. One that `can_wait` is put off by a new leader."""
 
     def __init__(
         self,
@@ -63,6 +63,10 @@ class Chore:
     @property
     def due_at(self) -> float:
         return max(-math.inf if self._is_hurried else self._due_at, self._rests_until)
+
+    @property
+    def keeps_appointment(self) -> bool:
+        return self.punctual and self._rest < self._interval
 
     @property
     def age(self) -> float:

@@ -58,6 +58,8 @@ class DueJobs:
         if not (rest := self._sweep(sweep, link, size)):
             return 0
         now = self._shared_snapshot(link).now
+        if sweep.none_due_until and (sweep.none_due_until - now).total_seconds() > rest:
+            return rest
         return max(link.run(timers.next_due_in, self._tables, timers.DELAY, now, rest), SHORTEST_REST)
 
     def _reclaim(self, link: Link, ids: Collection[str]) -> list[Swept]:

@@ -81,7 +81,7 @@ class Maintenance(Repeater):
             if self._began >= self._stand_at:
                 self._stand()
             # One that is almost due joins in, so that an idle worker wakes once for all of them.
-            is_due = chore.due_at <= self._began + (0 if chore.punctual else SHORTEST_REST)
+            is_due = chore.due_at <= self._began + (0 if chore.keeps_appointment else SHORTEST_REST)
             if is_due and chore in self.duties and not self._stopping:
                 chore.run(self.link)
         return max(0.0, min(self._stand_at, *(chore.due_at for chore in self.duties)) - time.monotonic())

@@ -55,6 +55,7 @@ class Runner:
             else:
                 self._start_off_the_loop(run, tracer)
         self._runtime.guard.jobs_started()
+        self._runtime.ticker.rouse()
 
     def stop(self, run: Run, reason: Reason) -> None:
         if run.ended or reason in run.reasons:

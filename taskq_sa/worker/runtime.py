@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import socket
 import threading
@@ -50,6 +49,7 @@ from taskq_sa.worker.shutdown import EXIT_STUCK, Shutdown
 from taskq_sa.worker.stalls import Stalls
 from taskq_sa.worker.stores import store_for
 from taskq_sa.worker.threads import call_on
+from taskq_sa.worker.ticker import Ticker
 from taskq_sa.worker.waits import wait_for
 from taskq_sa.worker.waker import Waker
 from taskq_sa.worker.watchdog import TICK, Watchdog
@@ -101,9 +101,8 @@ class Runtime:
         )
         self.claimant = Claimant(me, list(plan.actors), settings.lock_lease)
         self.stopping = self.is_serving = False
-        self._is_isolated = self.until_idle = False
+        self.until_idle = False
         self._loop = asyncio.get_running_loop()
-        self._ticked_at = 0.0
 
         def link(engine: sa.Engine) -> LoopLink:
             return LoopLink(Link(engine, settings.call_timeout, idle_timeout=settings.idle_timeout))
@@ -124,6 +123,7 @@ class Runtime:
         self.guard = LeaseGuard(settings, lambda: bool(self.runner.active), may_exit=owns_process)
         self.stalls = Stalls(threading.get_ident(), self.metrics)
         self.watchdog = Watchdog(self)
+        self.ticker = Ticker(self)
         self.shutdown = Shutdown(self)
         self.listener = Listener(self, link(plan.listen_engine))
 
@@ -145,7 +145,7 @@ class Runtime:
         """Work until `stop`. Then: stop claiming, resign, drain, interrupt, write outcomes, stop the heartbeat."""
         self.until_idle = until_idle
         self.watchdog.start()
-        self._tick()
+        self.ticker.start()
         self.meters.start()
         chores.publish(self.metrics, self.maintenance.chores.values(), lambda: self.maintenance.duties)
         # Their set-up would compete with the first claim's for the GIL, and later fits in the waits between claims.
@@ -178,6 +178,7 @@ class Runtime:
             message = f"{why}; finishing the running jobs"
             log(logging.INFO, "worker.stopping", message, running=len(self.runner.active))
         self.stopping = True
+        self.ticker.rouse()
         self.claimer.wake()
         self.claimer.room.set()
 
@@ -210,26 +211,6 @@ class Runtime:
         if not writer.cancelled():
             self.shutdown.start_clock(at_once=True)
             self.stop("outcomes can no longer be written")
-
-    def _tick(self) -> None:
-        self._ticker = self._loop.call_later(TICK, self._tick)
-        now, before = time.monotonic(), self._ticked_at or math.inf
-        self.watchdog.loop_ran_at = self._ticked_at = now
-        self.meters.loop_lagged(now - before - TICK, now)
-        if self.guard.is_cut_off != self._is_isolated:
-            self._is_isolated = not self._is_isolated
-            if self._is_isolated:
-                message = "leases cannot be renewed, so jobs are stopped; one that will not stop ends the process"
-                log(logging.ERROR, "worker.isolated", message, running=len(self.runner.active))
-            else:
-                log(logging.INFO, "worker.reconnected")
-        if self._is_isolated:
-            self.runner.stop_all("isolation")
-        if now >= self.shutdown.deadline:
-            self.runner.stop_all("hand-back")
-        self.runner.check(now)
-        if not self.stopping and (why := self.shutdown.reason_to_recycle(self.claimer.jobs_started)):
-            self.stop(why)
 
     def _register(self, link: Link) -> None:
         link.run(version.require_usable, self.tables)
@@ -273,7 +254,7 @@ class Runtime:
         self.runner.stop_all("hand-back")
         self.children.kill(idle_too=False)
         self.watchdog.stop()
-        self._ticker.cancel()
+        self.ticker.stop()
         self.guard.rest(for_good=True)
         for task in tasks:
             task.cancel()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from taskq_sa.worker.runtime import Runtime
 
 EXIT_STUCK = 70
-_TICK = 0.1
+_TICK, _DOZE = 0.1, 1.0
 
 
 class Shutdown:
@@ -58,7 +58,7 @@ class Shutdown:
         def enforce() -> None:
             signals, is_leaving = 0, False
             while not ended.is_set():
-                if heard := tap.wait(_TICK):
+                if heard := tap.wait(_TICK if self.gone_at < math.inf else _DOZE):
                     signals += heard
                     self.start_clock(at_once=signals > 1)
                 now = time.monotonic()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from uuid import UUID
 
@@ -19,16 +19,21 @@ from taskq_sa.settings import Settings
 
 Action = Callable[[Link, Collection[str]], list[Swept]]
 
+_LOOK_AHEAD = timedelta(seconds=10)
+
 
 class DueSweep:
     def __init__(self, t: Tables, settings: Settings, timer: Timer, action: Action) -> None:
         self._tables, self._settings, self._timer, self._action = t, settings, timer, action
         self._cursor = DueCursor()
         self._locked: dict[str, None] = {}  # Due, but somebody held the row.
+        self._last: Snapshot | None = None
+        self.none_due_until: datetime | None = None  # Known while nothing is written.
         self.more = False  # Whether the next pass should follow at once.
 
     def rewind(self) -> None:
         self._cursor.timeline.forget()
+        self._last = None
 
     def run(self, link: Link, snapshot: Snapshot, size: int) -> list[Swept]:
         cursor = self._cursor
@@ -76,8 +81,19 @@ class DueSweep:
             cursor.found.update(dict.fromkeys(str(UUID(int=split_key(key)[1])) for key in keys))
             cursor.late[:1] = [(keys[-1] + 1, cursor.late[0][1])] if len(keys) == size else []
         now = snapshot.now, LAST_ID
-        cursor.passed = self._read(conn, cursor.passed, now, size)
+        cursor.passed = now if self._stays_empty(conn, snapshot) else self._read(conn, cursor.passed, now, size)
         return bool(slices or cursor.late) or cursor.passed < now
+
+    def _stays_empty(self, conn: sa.Connection, snapshot: Snapshot) -> bool:
+        """On a server where nothing is written, one look ahead stands for several passes."""
+        is_quiet, self._last = snapshot.shows_same_as(self._last), snapshot
+        if not is_quiet:
+            self.none_due_until = None
+        elif not (self.none_due_until and snapshot.now < self.none_due_until):
+            until = snapshot.now + _LOOK_AHEAD
+            first = timers.between(conn, self._tables, self._timer, self._cursor.passed, (until, LAST_ID), 1)
+            self.none_due_until = first[0][0] if first else until
+        return self.none_due_until is not None and snapshot.now < self.none_due_until
 
     def _read(self, conn: sa.Connection, after: Moment, through: Moment, size: int) -> Moment:
         """Returns how far it got."""

@@ -15,35 +15,44 @@ from taskq_sa.worker.stalls import Stall
 if TYPE_CHECKING:
     from taskq_sa.worker.runtime import Runtime
 
-TICK = 0.1
+TICK, DOZE = 0.1, 1.0
 
 
 class Watchdog:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._settings = runtime, runtime.settings
-        self._stopped = threading.Event()
+        self._roused, self._roused_at, self._is_stopped = threading.Event(), 0.0, False
         self._thread = threading.Thread(target=self._watch, name="taskq-watchdog", daemon=True)
         self._stall: Stall | None = None
         self._stalled_for = 0.0
-        self.loop_ran_at = time.monotonic()
+        self.loop_due_at = time.monotonic()
 
     def start(self) -> None:
-        self.loop_ran_at = time.monotonic()
+        self.loop_due_at = time.monotonic()
         self._thread.start()
 
+    def rouse(self) -> None:
+        self._roused_at = time.monotonic()
+        self._roused.set()
+
     def stop(self) -> None:
-        self._stopped.set()
+        self._is_stopped = True
+        self.rouse()
 
     def _watch(self) -> None:
         runtime, woke_at = self._runtime, time.monotonic()
-        while not self._stopped.wait(TICK):
-            slept, woke_at = time.monotonic() - woke_at, time.monotonic()
-            runtime.guard.rest()
-            self._look_at_loop(woke_at, overslept=slept - TICK)
+        while not self._is_stopped:
+            rest = DOZE if runtime.ticker.is_dozing else TICK
+            due_at = min(woke_at + rest, self._roused_at) if self._roused.wait(rest) else woke_at + rest
+            self._roused.clear()
+            if not self._is_stopped:
+                overslept, woke_at = time.monotonic() - max(due_at, woke_at), time.monotonic()
+                runtime.guard.rest()
+                self._look_at_loop(woke_at, overslept)
 
     def _look_at_loop(self, now: float, overslept: float) -> None:
         runtime, threshold = self._runtime, self._settings.stall_threshold
-        runs, lag = runtime.runner.active.copy(), now - self.loop_ran_at - TICK
+        runs, lag = runtime.runner.active.copy(), now - self.loop_due_at
         if overslept >= threshold:
             # This thread needs only the GIL, so somebody kept that from it. Or the whole process was paused.
             stall, tap = runtime.stalls.gil_holder(runs), runtime.shutdown.tap
@@ -51,7 +60,7 @@ class Watchdog:
             if stall and not (tap and tap.continued_at > now - overslept):
                 runtime.stalls.report(stall, overslept)
                 runtime.stalls.count(stall, overslept)
-            self.loop_ran_at = max(self.loop_ran_at, min(now, self.loop_ran_at + overslept))
+            self.loop_due_at = max(self.loop_due_at, min(now + TICK, self.loop_due_at + overslept))
         elif lag >= threshold:
             if self._stall is None:
                 self._stall = runtime.stalls.blocking_call(runs)
