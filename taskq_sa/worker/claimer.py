@@ -35,7 +35,7 @@ class Claimer:
         self._hinted = asyncio.Event()
         self._loner: Run | None = None  # Waits for the worker to be empty, or runs in it.
         self._one_by_one = False
-        self._pace = Pace()
+        self.pace = Pace()
         self._reserve: list[Run] = []  # Claimed and not yet started. Only a claim that went ahead leaves any waiting.
         self.jobs_started = 0
         self.room = asyncio.Event()  # Set when a slot frees or outcomes are written.
@@ -61,7 +61,7 @@ class Claimer:
                 break
             if self._loner:
                 await self._tend_loner(self._loner)
-            if self._reserve and not self._pace.goes_ahead:
+            if self._reserve and not self.pace.goes_ahead:
                 await self._tend_reserve()
                 continue
             free = self._free_slots()
@@ -116,7 +116,7 @@ class Claimer:
             run.start_at = start_at.get(run._claimed.id, 0.0)
         is_plain = accepted and not self._admission.expects_gates
         is_full = len(runs) == limit <= self._unused_slots()
-        self._pace.claimed(runs if is_plain and is_full else [], began, time.monotonic())
+        self.pace.claimed(runs if is_plain and is_full else [], began, time.monotonic())
         if accepted and runs:
             self._start_or_hold(runs)
         return len(runs)
@@ -146,7 +146,7 @@ class Claimer:
             self._release([run for run in runs if run is not self._loner])
             return
         self._reserve += runs
-        if self._pace.goes_ahead:
+        if self.pace.goes_ahead:
             asyncio.get_running_loop().call_soon(self._start_reserve)
         else:
             self._start_reserve()

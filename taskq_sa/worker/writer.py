@@ -36,8 +36,8 @@ class Writer:
     def __init__(self, runtime: Runtime, spare: LoopLink) -> None:
         self._runtime, self._spare = runtime, spare
         self._waiting: list[Finished] = []
-        self._locked: list[Finished] = []  # Somebody held their rows.
-        self._locked_retry_at = 0.0
+        self._later: list[Finished] = []  # Somebody held their rows, or they wait for company.
+        self._later_at = 0.0
         self._woken = asyncio.Event()
 
     @property
@@ -47,7 +47,7 @@ class Writer:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._locked)
+        return bool(self._waiting or self._later)
 
     def link(self) -> LoopLink:
         """For a small write: the second connection only if it is open anyway, and the first is busy."""
@@ -60,11 +60,11 @@ class Writer:
     async def run(self) -> None:
         try:
             while True:
-                if self._locked and time.monotonic() >= self._locked_retry_at:
-                    self._waiting, self._locked = self._waiting + self._locked, []
+                if self._later and time.monotonic() >= self._later_at:
+                    self._waiting, self._later = self._waiting + self._later, []
                 if self._waiting:
                     await self._write_some()
-                elif self._locked:
+                elif self._later:
                     await wait_for(self._woken, _RETRY)
                 elif not await wait_for(self._woken, _SPARE_IDLE) and self._spare.link.is_open:
                     await self._spare.call(Link.close)
@@ -72,6 +72,8 @@ class Writer:
             await self._spare.close()
 
     async def _write_some(self) -> None:
+        if self._runtime.claimer.pace.goes_ahead:
+            self._put_off_the_unusual()
         runtime, batch = self._runtime, self._next_batch()
         link = self._spare if len(batch) >= _BUSY_BATCH else self.link()
         if link is self._spare:
@@ -84,8 +86,8 @@ class Writer:
             return
         del self._waiting[: len(batch)]
         if locked:
-            self._locked += [finished for finished in batch if finished[1] in locked]
-            self._locked_retry_at = time.monotonic() + _RETRY
+            self._later += [finished for finished in batch if finished[1] in locked]
+            self._later_at = time.monotonic() + _RETRY
             batch = [finished for finished in batch if finished[1] not in locked]
         runtime.ledger.runs.difference_update([run for run, outcome in batch if outcome.kind != "abandoned"])
         runtime.meters.written(batch, settled)
@@ -98,6 +100,16 @@ class Writer:
         gated = [run._claimed for run, _ in batch if has_caps or run._claimed.lock_key is not None]
         runtime.waker.add(gate for job in gated for gate in rules.places_of(job.actor, job.queue, job.lock_key))
         runtime.written(list(settled.values()))
+
+    def _put_off_the_unusual(self) -> None:
+        """They take a transaction of five statements. Among brief jobs, a few would put one in every batch."""
+        now = time.monotonic()
+        unusual = [finished for finished in self._waiting if not _is_plain(*finished)]
+        if now >= self._later_at:
+            self._later_at = now + _RETRY if unusual else now
+        elif unusual and len(unusual) + len(self._later) < len(self._waiting) // 2:
+            self._later += unusual
+            self._waiting = [finished for finished in self._waiting if _is_plain(*finished)]
 
     def _next_batch(self) -> list[Finished]:
         batch, size = self._waiting[:_MOST_ROWS], 0
@@ -131,8 +143,7 @@ class Writer:
         plain: list[Outcome] = []
         others: list[Outcome] = []
         for run, outcome in batch:
-            is_plain = outcome.kind == "succeeded" and outcome.claim_no == 1 and not (run._stop or run._progress)
-            (plain if is_plain else others).append(outcome)
+            (plain if _is_plain(run, outcome) else others).append(outcome)
         if others:
             self._hold_buckets(link, batch)
         unsure = plain if plain and link.run(finish.succeed, t, me, plain) < len(plain) else []
@@ -157,6 +168,10 @@ class Writer:
         for gate, seconds in holds.items():
             with suppress(StoreUnavailable):  # It then gives no tokens anyway.
                 link.run(self._runtime.store.hold, gate, seconds)
+
+
+def _is_plain(run: Run, outcome: Outcome) -> bool:
+    return outcome.kind == "succeeded" and outcome.claim_no == 1 and not (run._stop or run._progress)
 
 
 def _in_ascii(outcome: Outcome, reason: str) -> Outcome:
