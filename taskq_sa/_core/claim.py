@@ -188,8 +188,9 @@ def range_values(ranges: Sequence[Range]) -> dict[str, object]:
 def rows_in(t: Tables, ranges: sa.FromClause, low: Expression, column: Expression) -> Select:
     # The stamp stands for `status = 'pending'`, which would offer the planner other indexes.
     lane = t.jobs.c.ready_xid.is_not(None), t.lane_queue == ranges.c.queue, t.lane_rank == ranges.c.rank
-    xmin = func.pg_snapshot_xmin(func.pg_current_snapshot()).cast(sa.Text).cast(sa.BigInteger)
-    high = func.coalesce(ranges.c.high, sa.select(func.int8send(xmin)).scalar_subquery())
+    xmin, xmax = func.pg_snapshot_xmin(func.pg_current_snapshot()), func.pg_snapshot_xmax(func.pg_current_snapshot())
+    ended = sa.select(func.int8send(xmax.cast(sa.Text).cast(sa.BigInteger))).where(xmin == xmax)
+    high = func.coalesce(ranges.c.high, ended.scalar_subquery())
     inside = t.claim_key >= low, t.claim_key < high
     return sa.select(column).where(*lane, *inside).order_by(t.claim_key).correlate(ranges)
 

@@ -13,7 +13,8 @@ RANKS = range(2 * PRIORITIES[0], 2 * PRIORITIES[-1] + 2)
 # Jobs that still lack their actor's options wait in a lane of their own, ahead of all others.
 INTAKE: Lane = (RANKS[-1] + 1, "")
 
-# As a range's end: up to the oldest transaction that is open when the range is read.
+# As a range's end: up to the last transaction that has ended. If an earlier one is still open, the range is empty,
+# since it would leave out later jobs that may have a higher priority.
 AS_FAR_AS_ENDED = 0
 
 MOST_SPANS = 4
@@ -61,7 +62,7 @@ class ClaimCursor:
 
     def beyond(self, low: int) -> list[Range]:
         """For one look at the newest jobs, without a snapshot. The cursor learns nothing from it."""
-        lanes = sorted((lane for lane in self.lanes if lane != INTAKE and lane[0] % 2 == 0), key=lambda lane: -lane[0])
+        lanes = sorted((lane for lane in self.lanes if lane != INTAKE), key=lambda lane: -lane[0])
         return [Range(lane, low, AS_FAR_AS_ENDED) for lane in lanes]
 
     def advance(self, heads: Iterable[Head]) -> None:

@@ -55,7 +55,7 @@ class Feed:
         """`take`, but an idle worker that has had a hint looks for its job before it spends time on a snapshot."""
         self._follow_config()
         low = self._new_from if self._was_hinted else None
-        self._new_from, self._was_hinted = None, False  # Only once for each snapshot, as it leaves some lanes out.
+        self._new_from, self._was_hinted = None, False  # Only once for each snapshot, as it leaves the intake out.
         if low is not None and not (self._history.slices or self._intake_waits or self._cursor.ranges()):
             gated = Gated(self.viewer.rules.gated_actors, self.viewer.rules.gated_queues)
             if claimed := claim.claim(conn, self._tables, self._who, self._cursor.beyond(low), limit, gated).claimed:
