@@ -143,6 +143,8 @@ class Claimer:
         # Jobs that crashed together come back together, so the next claim is likely to be another such.
         self._one_by_one = self._loner is not None
         if self._runtime.guard.is_cut_off or self._loner:
+            if not self._unused_slots():  # It was claimed ahead, and must not wait here while others may be free.
+                self._loner = None
             self._release([run for run in runs if run is not self._loner])
             return
         self._reserve += runs
