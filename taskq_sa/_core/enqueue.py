@@ -155,11 +155,10 @@ def _insert_alike(t: Tables, names: tuple[str, ...], many: bool) -> Compiled:
 
 def _insert(t: Tables, new: Mapping[str, Expression], moved_to: Expression) -> Insert:
     columns = {name: new[name] for name in (*_COPIED, "metadata", "ready_xid") if name in new}
-    queues = [new["queue"]] if "queue" in new else []
     if "declared_queue" in new:
-        queues += [moved_to, new["declared_queue"]]
-    if queues:
-        columns["queue"] = func.coalesce(*queues)
+        columns["queue"] = func.coalesce(*[new["queue"]] if "queue" in new else [], moved_to, new["declared_queue"])
+    else:
+        columns["queue"] = new.get("queue", moved_to)
     for column, duration in (("unique_expires_at", "unique_for"), ("deadline_at", "schedule_to_close")):
         if duration in new:
             columns[column] = NOW + interval(new[duration])

@@ -11,7 +11,7 @@ from taskq_sa._db import poolers
 from taskq_sa._db.deadline import Deadline
 
 
-def execute(engine: sa.Engine, statement: Compiled, given: Mapping[str, object], timeout: float) -> bool | None:
+def execute(engine: sa.Engine, statement: Compiled, given: Mapping[str, object], deadline: Deadline) -> bool | None:
     """On an idle, direct connection in an autocommit pool of our own. None if there is no such connection.
 
     It raises the driver's own errors, and gives that connection up.
@@ -25,17 +25,16 @@ def execute(engine: sa.Engine, statement: Compiled, given: Mapping[str, object],
         if driver is None or poolers.is_pooled(lent):
             return None
         text, parameters = statement.for_driver(dialect, given)
-        with Deadline(timeout) as deadline:
-            deadline.watch(driver)
-            if dialect.driver == "asyncpg":
-                await_only(driver.execute(text, *parameters))
-            elif dialect.is_async:
-                await_only(driver.execute(text, parameters))
-            else:
-                driver.execute(text, parameters)
+        deadline.watch(driver)
+        if dialect.driver == "asyncpg":
+            await_only(driver.execute(text, *parameters))
+        elif dialect.is_async:
+            await_only(driver.execute(text, parameters))
+        else:
+            driver.execute(text, parameters)
         return True
-    except BaseException as error:
-        lent.invalidate(error)
+    except BaseException:
+        lent.invalidate()  # The pool would log the error, which can quote the row.
         raise
     finally:
         lent.close()

@@ -75,11 +75,12 @@ def connect(engine: sa.Engine) -> sa.Connection:
         raise ConnectionError(f"{type(error).__name__} while connecting: {describe(error)}") from None
 
 
-def with_retries(engine: sa.Engine, patience: float, function: Callable[[], T]) -> T:
-    """Call `function`, and again through transient faults for `patience` seconds."""
+def with_retries(engine: sa.Engine, patience: float, function: Callable[[], T], *, tried: bool = False) -> T:
+    """Call `function`, and again through transient faults for `patience` seconds. `tried`: the first call is made."""
     try:
         try:
-            return function()  # Apart from tenacity, whose bookkeeping costs as much as a fast statement.
+            if not tried:
+                return function()  # Apart from tenacity, whose bookkeeping costs as much as a fast statement.
         except Exception as error:
             if not is_transient(error):
                 raise

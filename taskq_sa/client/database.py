@@ -52,6 +52,7 @@ class Database:
         timeout: float | None = None,
         patience: float | None = None,
         needs_schema: bool = True,
+        tried: bool = False,
     ) -> T:
         """On a connection of ours. The operation is repeated after a lost connection, so it must be safe to."""
         engine = self._pool()
@@ -72,19 +73,24 @@ class Database:
 
         if patience is None:
             patience = _PATIENCE if self._has_connected else _PATIENCE_AT_FIRST
-        return faults.with_retries(engine, patience, attempt)
+        return faults.with_retries(engine, patience, attempt, tried=tried)
 
     def try_directly(self, statement: Compiled, given: Mapping[str, object]) -> bool | None:
-        """One quick try at a statement that is safe to repeat. None if it made none.
+        """One quick try at a statement that is safe to repeat. False if it may have gone through, None if it has not.
 
         After a failure, `run` is the way to learn what is wrong, or to wait it out.
         """
         if self._borrowed or self.settings.pgbouncer or not self._schema_is_checked:
             return None
+        deadline = Deadline(self.settings.database_timeout)
+        token = _connecting.set(deadline)  # The pool may have to replace the connection that it lends.
         try:
-            return direct.execute(self._pool(), statement, given, self.settings.database_timeout)
-        except Exception:
-            return False
+            with deadline:
+                return direct.execute(self._pool(), statement, given, deadline)
+        except Exception as error:
+            return None if faults.sqlstate(error) and not faults.is_disconnect(error) else False
+        finally:
+            _connecting.reset(token)
 
     def run_on(self, conn: sa.Connection, operation: Callable[[sa.Connection], T]) -> T:
         """On the given connection, whose transaction, timeouts and retries are its owner's."""

@@ -80,7 +80,8 @@ class Batch:
             if went_through:
                 return
         statements = len(self._statements) + len(self._unique) // 1000
-        db.run(self._insert_once, timeout=db.settings.database_timeout + max(statements - 1, 0))
+        timeout = db.settings.database_timeout + max(statements - 1, 0)
+        db.run(self._insert_once, timeout=timeout, tried=self._tries > 0)
 
     def jobs(self) -> tuple[list[str], list[bool]]:
         """For each call, the id of its job, and whether this batch created that."""
