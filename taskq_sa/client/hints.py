@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 
 import sqlalchemy as sa
@@ -25,6 +26,8 @@ _GAP, _GAP_IN_A_STREAM = 0.01, 0.1
 _STREAM_INTERVAL, _STREAM_LENGTH = 0.015, 8
 _GAP_AFTER_FAILURE = 1.0
 _IDLE = 30.0
+
+Open = dict[weakref.ref[sa.Transaction], set[str]]
 
 _parents_senders: list[object] = []  # Kept, as collecting one could close the parent's connection.
 
@@ -54,6 +57,7 @@ class Hints:
     def close(self) -> threading.Thread | None:
         """Ask the sender to send what it holds and end. Returns its thread, if there is one to wait for."""
         sender, self._sender = self._own_sender(), _Sender(self._engine, self._tables)
+        self._sender.adopt(sender.give_up_open())  # They may still commit.
         return sender.close()
 
     def _own_sender(self) -> "_Sender":
@@ -75,27 +79,18 @@ class _Sender:
         self._changed = threading.Condition(threading.Lock())
         self._queues: set[str] = set()
         self._stream: set[str] = set()  # The queues whose hints may wait for the longer gap.
-        self._open: dict[weakref.ref[sa.Transaction], set[str]] = {}  # Transactions that joined a stream.
+        self._open: Open = {}  # Transactions that joined a stream.
         self._asked, self._counting_since = 0, time.monotonic()
         self._thread: threading.Thread | None = None
+        self._link: Link | None = None  # Here, so that a forked child keeps it from being collected.
         self._closing = False
 
     def send(self, queues: Collection[str]) -> None:
         with self._changed:
             self._asked += 1
             self._queues.update(queues)
-            if self._stream.issuperset(queues):
-                return
-            self._changed.notify()
-            if self._thread is None:
-                thread = threading.Thread(
-                    target=partial(engines.run_in_this_thread, self._engine, self._run), name="taskq-hints", daemon=True
-                )
-                try:
-                    thread.start()
-                except RuntimeError:  # No thread to be had. Workers poll.
-                    return
-                self._thread = thread
+            if not self._stream.issuperset(queues):
+                self._wake()
 
     def joins_stream(self, transaction: sa.Transaction, queues: Collection[str]) -> bool:
         """If so, its hints go out with the first that follow its end."""
@@ -106,14 +101,35 @@ class _Sender:
             self._open.setdefault(weakref.ref(transaction), set()).update(queues)
             return True
 
+    def give_up_open(self) -> Open:
+        with self._changed:
+            self._collect_ended()
+            still_open, self._open, self._stream = self._open, {}, set()
+            return still_open
+
+    def adopt(self, still_open: Open) -> None:
+        if still_open:
+            with self._changed:
+                self._open |= still_open
+                self._wake()
+
     def close(self) -> threading.Thread | None:
         with self._changed:
             self._closing = True
             self._changed.notify()
             return self._thread
 
+    def _wake(self) -> None:
+        self._changed.notify()
+        if self._thread is None:
+            run = partial(engines.run_in_this_thread, self._engine, self._run)
+            thread = threading.Thread(target=run, name="taskq-hints", daemon=True)
+            with suppress(RuntimeError):  # No thread to be had. Workers poll.
+                thread.start()
+                self._thread = thread
+
     def _run(self) -> None:
-        link = Link(self._engine, 5.0)
+        link = self._link = Link(self._engine, 5.0)
         try:
             while queues := self._take():
                 gap = _GAP
@@ -133,9 +149,7 @@ class _Sender:
             while True:
                 is_polling = bool(self._stream or self._open)
                 self._changed.wait_for(self._is_urgent, _GAP_IN_A_STREAM if is_polling else _IDLE)
-                for reference in list(self._open):
-                    if not ((transaction := reference()) and transaction.is_active):
-                        self._queues |= self._open.pop(reference)
+                self._collect_ended()
                 queues, self._queues = self._queues, set()
                 self._measure(queues)
                 if queues:
@@ -143,6 +157,11 @@ class _Sender:
                 if self._closing or not is_polling:
                     self._thread, self._stream = None, set()
                     return queues
+
+    def _collect_ended(self) -> None:
+        # In no variable: a transaction that its owner has dropped is rolled back only when it is collected.
+        for reference in [each for each in self._open if not getattr(each(), "is_active", False)]:
+            self._queues |= self._open.pop(reference)
 
     def _is_urgent(self) -> bool:
         return self._closing or not self._queues <= self._stream
