@@ -41,7 +41,9 @@ FROM generate_series(1, %(jobs)s) AS n, LATERAL (SELECT n::float / %(jobs)s AS s
 """
 _SCHEDULES = """
 INSERT INTO taskq.cron_schedules (name, expression, actor, payload, next_fire_at)
-SELECT 's' || n, '0 0 1 1 *', 'rare', '{}', now() + interval '1 d' FROM generate_series(1, 100) AS n
+SELECT 's' || n, n % 60 || (ARRAY[' * * * *', ' 2 * * *', ' 6 * * 1', ' 0 1 * *', ' 0 1 1 *'])[1 + n % 5], 'rare', '{}',
+       now() + interval '1 d'
+FROM generate_series(1, 100) AS n
 """
 _OPEN = (
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'"
@@ -61,6 +63,8 @@ _COMMANDS = [
     "job list --status failed,crashed",
     "job list --actor actor7",
     "job list --actor rare",
+    "job list --queue none",
+    "job list --status succeeded,failed --error-class none",
     "workers",
     "queues list",
     "actor-config list",
@@ -96,18 +100,21 @@ def measure(server: Server, jobs: int) -> dict[str, Any]:
             held = scalar(conn, _OPEN)
         for command in [*_COMMANDS, f"job show {job_id}"]:
             times[f"taskq {command}"] = _timed(partial(_invoke, *command.split(), "--url", url))
+        whole_search = _timed(partial(_invoke, "job", "list", "--actor", "rare", "--all", "--url", url))
     help_command = [sys.executable, "-m", "taskq_sa", "--help"]
     times["taskq --help"] = _timed(partial(subprocess.run, help_command, capture_output=True, check=True))
     for name, (median, slowest) in times.items():
         click.echo(f"{median:6.0f} ms, at most {slowest:5.0f}  {name}")
+    click.echo(f"{whole_search[0]:6.0f} ms for `job list --actor rare --all`, which has no bound")
     violations = [f"{name} took {slowest:.0f} ms" for name, (_, slowest) in times.items() if slowest > LIMIT_MS]
-    return {"jobs": jobs, "milliseconds": times, "violations": violations + ["a transaction was left open"] * held}
+    violations += ["a transaction was left open"] * held
+    return {"jobs": jobs, "milliseconds": times, "whole_search": whole_search, "violations": violations}
 
 
 def _invoke(*arguments: str) -> None:
     """In this process, so Python's start is not on the clock. Connecting is."""
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    if result.exit_code:
+    if result.exit_code and "add --all" not in result.output:  # A search that stops early has answered.
         raise click.ClickException(result.output)
 
 

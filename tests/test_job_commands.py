@@ -8,7 +8,8 @@ import pytest
 
 from taskq_sa import Call, actor, current_job
 from taskq_sa._core import browse
-from taskq_sa._health.jobs import search, search_all
+from taskq_sa._health import jobs
+from taskq_sa._health.jobs import search, search_far
 from taskq_sa.client import Client
 from taskq_sa.models import STATUSES
 from tests.support.jobs import noop
@@ -122,4 +123,22 @@ def test_paging_gives_each_match_once_across_windows(one_rig, monkeypatch, statu
                 if cursor is None:
                     break
             assert sorted(found) == wanted
-        assert [row.id for row in search_all(client._operations.db, {"status": status, "actor": "a"}, 6)] == found[:6]
+        rows, _ = search_far(client._operations.db, {"status": status, "actor": "a"}, 6, everywhere=True)
+        assert [row.id for row in rows] == found[:6]
+
+
+def test_a_search_of_a_large_table_stops_early_and_says_so(one_rig, monkeypatch):
+    monkeypatch.setattr(browse, "WINDOW", 5)
+    monkeypatch.setattr(jobs, "_BUDGET", 0)
+    old, *_, new = one_rig.client.enqueue_many([Call("rare"), *[Call("common")] * 20, Call("rare")])
+
+    def listed(*flags):
+        result = one_rig.taskq("job", "list", "--actor", "rare", "--json", *flags)
+        return result.exit_code, [job["id"] for job in json.loads(result.stdout)], "--all" in result.stderr
+
+    whole = 0, [str(new.id), str(old.id)], False
+    assert listed() == whole
+    monkeypatch.setattr(jobs, "LARGEST_SCAN", 0)
+    assert listed() == (1, [str(new.id)], True)
+    assert listed("--all") == whole
+    assert one_rig.taskq("job", "list", "--actor", "common", "--limit", "2").exit_code == 0

@@ -92,10 +92,14 @@ def execute(op: Operations, schema: str, statement: str) -> None:
 
 
 def upgrade(op: Operations, schema: str) -> None:
-    # Wide fixed columns come first, so that rows need no padding.
+    # What counts and listings read comes first, as a row is unpacked from its start. Wide columns precede narrow ones,
+    # which saves padding.
     op.create_table(
         "jobs",
         column("id", UUID, UUID_V7, primary_key=True),
+        column("status", NAME, "'pending'"),
+        column("actor", NAME),
+        sa.Column("queue", NAME),
         column("created_at", TIMESTAMP, NOW),
         column("scheduled_at", TIMESTAMP, NOW),
         sa.Column("started_at", TIMESTAMP),
@@ -114,9 +118,6 @@ def upgrade(op: Operations, schema: str) -> None:
         column("cancel_phase", sa.SmallInteger, "0"),
         column("resolved", sa.Boolean, "false"),
         column("counted", sa.Boolean, "false"),
-        column("status", NAME, "'pending'"),
-        column("actor", NAME),
-        sa.Column("queue", NAME),
         column("payload", JSONB, "'{}'"),
         column("metadata", JSONB, "'{}'"),
         sa.Column("options", JSONB),
@@ -136,9 +137,11 @@ def upgrade(op: Operations, schema: str) -> None:
         retyped += [f"ALTER {name} TYPE {{schema}}.{domain}" for name in columns.split()]
     execute(op, schema, f"ALTER TABLE {{schema}}.jobs {', '.join(retyped)}")
 
-    def index_jobs(name: str, where: str, *keys: str, unique: bool = False) -> None:
+    def index_jobs(name: str, where: str, *keys: str, unique: bool = False, include: str = "") -> None:
+        """What it includes lets a count by queue stay off the table."""
         columns = [sa.text(key) for key in keys]
-        op.create_index(name, "jobs", columns, schema=schema, unique=unique, postgresql_where=sa.text(where))
+        options: dict[str, Any] = {"postgresql_where": sa.text(where), "postgresql_include": include.split()}
+        op.create_index(name, "jobs", columns, schema=schema, unique=unique, **options)
 
     index_jobs(
         "jobs_claim",
@@ -146,9 +149,10 @@ def upgrade(op: Operations, schema: str) -> None:
         "(CASE WHEN resolved THEN queue ELSE '' END)",
         "(CASE WHEN resolved THEN 2 * priority + (blocked_on IS NOT NULL)::integer ELSE 12 END)",
         "(int8send(ready_xid) || uuid_send(id))",
+        include="queue",
     )
-    for status, due in (("scheduled", "scheduled_at"), ("running", "lock_expires_at")):
-        index_jobs(f"jobs_{status}_by_time", f"status = '{status}'", due, "id")
+    for status, due, include in (("scheduled", "scheduled_at", "queue"), ("running", "lock_expires_at", "")):
+        index_jobs(f"jobs_{status}_by_time", f"status = '{status}'", due, "id", include=include)
         index_jobs(f"jobs_{status}_by_stamp", f"status = '{status}'", "timer_xid", "id", due)
     index_jobs("jobs_by_deadline", "deadline_at IS NOT NULL AND finished_at IS NULL", "deadline_at", "id")
     index_jobs("jobs_finished", "finished_at IS NOT NULL", "status", "finished_at")
@@ -156,7 +160,8 @@ def upgrade(op: Operations, schema: str) -> None:
     # A job without limits has an entry in none of these.
     index_jobs("jobs_unique", HOLDS_UNIQUE_KEY, "actor", "unique_key", unique=True)
     index_jobs("jobs_lock_line", IS_IN_LOCK_LINE, "lock_key", "scheduled_at", "id")
-    index_jobs("jobs_gate_line", "blocked_on IS NOT NULL", "blocked_on", "(-priority)", "scheduled_at", "id")
+    line = "blocked_on", "(-priority)", "scheduled_at", "id"
+    index_jobs("jobs_gate_line", "blocked_on IS NOT NULL", *line, include="queue status")
     index_jobs("jobs_lock_holders", "lock_key IS NOT NULL AND locked_by_worker IS NOT NULL", "lock_key")
     for capped in ("actor", "queue"):
         index_jobs(f"jobs_{capped}_holders", "counted AND locked_by_worker IS NOT NULL", capped)

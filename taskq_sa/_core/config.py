@@ -73,11 +73,12 @@ def queues(conn: sa.Connection, t: Tables) -> list[QueueInfo]:
     session.configure(conn, {"enable_seqscan": "off", "jit": "off"}, local=True)  # Most rows are of finished jobs.
     job, worker, set_by_operator = t.jobs.c, t.workers.c, rules(conn, t)
     statuses: tuple[str, ...] = (*WAITING, "running")
-    name = func.coalesce(job.queue, const(DEFAULTS["queue"]))
+    # The indexes of waiting jobs hold their queues, so counting those need not visit the table.
+    where = {status: has_status(t, status) for status in statuses} | {"pending": job.ready_xid.is_not(None)}
     depths: dict[str, dict[str, Any]] = defaultdict(lambda: dict.fromkeys(statuses, 0))
-    counts = (sa.select(name, const(s), func.count()).where(has_status(t, s)).group_by(name) for s in statuses)
+    counts = (sa.select(job.queue, const(s), func.count()).where(where[s]).group_by(job.queue) for s in statuses)
     for queue, status, jobs in conn.execute(sa.union_all(*counts)):
-        depths[queue][status] = jobs
+        depths[queue or DEFAULTS["queue"]][status] += jobs
     served = [
         queue for queues in conn.scalars(sa.select(worker.queues).where(worker.expires_at > NOW)) for queue in queues
     ]

@@ -32,6 +32,9 @@ class Tables:
             "jobs",
             metadata,
             _required("id", UUID, primary_key=True),
+            _required("status", NAME),
+            _required("actor", NAME),
+            sa.Column("queue", NAME),
             _required("created_at", TIMESTAMP),
             _required("scheduled_at", TIMESTAMP),
             sa.Column("started_at", TIMESTAMP),
@@ -54,9 +57,6 @@ class Tables:
             _required("cancel_phase", sa.SmallInteger),
             _required("resolved", sa.Boolean),  # False until the actor's options have been filled in.
             _required("counted", sa.Boolean),  # While it has a lease, it counts toward its actor's and queue's caps.
-            _required("status", NAME),
-            _required("actor", NAME),
-            sa.Column("queue", NAME),
             _required("payload", JSONB),
             _required("metadata", JSONB),
             sa.Column("options", JSONB),

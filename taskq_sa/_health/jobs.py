@@ -21,6 +21,9 @@ from taskq_sa.models import WAITING, Attempt, Job
 
 T = TypeVar("T")
 
+LARGEST_SCAN = 200 << 20
+_BUDGET = 0.1
+
 
 @dataclass(frozen=True)
 class Story:
@@ -61,16 +64,24 @@ def search(
             return browse.Page(ids, cursor)
 
 
-def search_all(db: Database, where: Mapping[str, Any], limit: int) -> list[Row]:
-    """However long it takes. Several statuses are each read by their own index, and merged by time."""
-    t, rows = db.tables, list[Row]()
+def search_far(db: Database, where: Mapping[str, Any], limit: int, *, everywhere: bool) -> tuple[list[Row], bool]:
+    """Also returns whether the search was complete: it reads a large table whole only if told to look `everywhere`.
+
+    Several statuses are each read by their own index, and merged by time.
+    """
+    t, rows, is_complete = db.tables, list[Row](), True
     statuses = _checks.names("status", where.get("status") or [])
+    may_scan = everywhere or db.run(partial(browse.table_bytes, t=t)) <= LARGEST_SCAN
+    budget = 0 if may_scan else _BUDGET / max(len(statuses), 1)
     for given in [{**where, "status": status} for status in statuses] or [dict(where)]:
-        ids, cursor = search(db, given, None, limit, budget=0)
-        if cursor is not None and len(ids) < limit:  # Matches are rare, so one scan beats a walk of the index.
-            ids += db.run(partial(browse.rest, t=t, where=given, cursor=cursor, limit=limit - len(ids)), atomic=True)
+        ids, cursor = search(db, given, None, limit, budget)
+        left = limit - len(ids)
+        if cursor is not None and left and may_scan:  # Matches are rare, so one scan beats a walk of the index.
+            ids += db.run(partial(browse.rest, t=t, where=given, cursor=cursor, limit=left), atomic=True)
+        elif cursor is not None and left:
+            is_complete = False
         rows += db.run(partial(browse.summaries, t=t, ids=ids))
-    return sorted(rows, key=moment, reverse=True)[:limit] if statuses[1:] else rows
+    return sorted(rows, key=moment, reverse=True)[:limit] if statuses[1:] else rows, is_complete
 
 
 def moment(row: Row) -> datetime:

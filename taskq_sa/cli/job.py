@@ -39,26 +39,30 @@ def job() -> None:
 @job.command("list")
 @_filters
 @click.option("--limit", "-n", type=click.IntRange(1, 10_000), default=50, show_default=True)
+@click.option("--all", "everywhere", is_flag=True, help="Search all of a large table, however long that takes.")
 @options.as_json
 @options.with_client
-def list_jobs(client: Client, limit: int, as_json: bool, **given: Any) -> None:
+def list_jobs(client: Client, limit: int, everywhere: bool, as_json: bool, **given: Any) -> None:
     """The newest jobs. Given one status: those that ended last, or that are next in line."""
     from taskq_sa._core import reads, server
-    from taskq_sa._health.jobs import moment, search_all
+    from taskq_sa._health.jobs import moment, search_far
 
     db = client._operations.db
-    found = search_all(db, _where(given), limit + 1)
+    found, is_complete = search_far(db, _where(given), limit + 1, everywhere=everywhere)
     rows, now = found[:limit], db.run(server.clock)
-    if as_json:
-        return listing.show_json(db.run(lambda conn: reads.exactly(conn, db.tables, [row.id for row in rows])))
     columns: listing.Columns = {
         **dict.fromkeys(("id", "actor", "queue", "status")),
         "attempt": lambda row: f"{row.attempt}/{row.max_attempts or '-'}",
         "when": lambda row: relative(moment(row), now),
         "error": lambda row: row.error_class and f"{row.error_class}: {row.error_message or ''}"[:60],
     }
-    listing.show(rows, columns, as_json=False, if_empty="No job matches.")
-    if found[limit:]:
+    if as_json:
+        listing.show_json(db.run(lambda conn: reads.exactly(conn, db.tables, [row.id for row in rows])))
+    elif rows or is_complete:
+        listing.show(rows, columns, as_json=False, if_empty="No job matches.")
+    if not is_complete:  # With a failure's exit code, so that no script takes these jobs for all.
+        raise click.ClickException("few jobs match and the table is large, so the search stopped early; add --all")
+    if found[limit:] and not as_json:
         click.echo(f"These are the first {limit:,}; --limit shows more.", err=True)
 
 
