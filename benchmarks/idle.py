@@ -17,7 +17,7 @@ from benchmarks.rounds import Results, conclude, installed, progress
 from benchmarks.server import Connection, Server, connect, scalar, wait_until
 
 IS_POSSIBLE = Path("/proc/self/stat").exists()
-_SETTLE, _SAMPLE_EVERY = 3.0, 0.25
+_SETTLE, _SAMPLE_EVERY = 12.0, 0.25  # By then every chore has had its first turn, and compiled its statements.
 _CONNECTIONS = (
     "SELECT count(*) FROM pg_stat_activity"
     " WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()"

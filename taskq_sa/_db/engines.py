@@ -1,6 +1,7 @@
 """Engines from a URL or from the caller's own."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable
 from functools import lru_cache
@@ -62,7 +63,11 @@ def with_own_pool(engine: sa.Engine) -> sa.Engine:
 
 def run_in_this_thread(engine: sa.Engine, function: Callable[[], T]) -> T:
     """Call code that uses the engine from a thread of ours, which gets its own loop if the driver needs one."""
-    return asyncio.run(greenlet_spawn(function)) if engine.dialect.is_async else function()
+    if not engine.dialect.is_async:
+        return function()
+    uvloop = sys.modules.get("uvloop")  # Only if it is loaded: to import in a thread is unsafe beside a fork.
+    with asyncio.Runner(loop_factory=getattr(uvloop, "new_event_loop", None)) as runner:
+        return runner.run(greenlet_spawn(function))
 
 
 def sleep(asynchronous: bool, seconds: float) -> None:

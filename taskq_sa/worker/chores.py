@@ -37,7 +37,7 @@ class Stamp(NamedTuple):
 
 
 class Chore:
-    """One that is `punctual` is never early for a time that it chose. One that `can_wait` is put off by a new leader."""
+    """One that is `punctual` is never early for a time it chose. One that `can_wait` is put off by a new leader."""
 
     def __init__(
         self,

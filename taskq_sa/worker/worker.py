@@ -23,6 +23,8 @@ from taskq_sa.worker import signals
 from taskq_sa.worker.discovery import Source, discover
 from taskq_sa.worker.runtime import Plan, Runtime
 
+_DEFAULT_THRESHOLDS, _THRESHOLD = (700, 2000), 10_000
+
 
 class Worker:
     """Runs the jobs of the given actors. `actors` may also hold modules or packages, or their names.
@@ -146,10 +148,14 @@ def _heap_frozen() -> Iterator[None]:
     if gc.get_freeze_count():  # The application does this itself.
         yield
         return
+    thresholds = gc.get_threshold()
     gc.freeze()
+    if thresholds[0] in _DEFAULT_THRESHOLDS:  # One batch of jobs would set off several collections.
+        gc.set_threshold(_THRESHOLD, *thresholds[1:])
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
 
 

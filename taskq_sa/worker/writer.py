@@ -29,7 +29,7 @@ Finished = tuple[Run, Outcome]
 _MOST_ROWS, _MOST_BYTES = 250, 4 << 20
 # Smaller batches share the claims' connection. Larger ones get a second, which closes again when idle.
 _BUSY_BATCH, _SPARE_IDLE = 8, 2.0
-_RETRY = 0.1
+_RETRY, _LINGER = 0.1, 0.02
 
 
 class Writer:
@@ -42,8 +42,9 @@ class Writer:
 
     @property
     def is_behind(self) -> bool:
-        """A crash repeats the jobs whose outcomes were not written, so few may pile up."""
-        return len(self._waiting) > 2 * self._runtime.settings.concurrency
+        """A crash repeats the jobs whose outcomes were not written, so few may pile up, bar the briefest."""
+        runtime = self._runtime
+        return len(self._waiting) > (4 if runtime.claimer.pace.goes_ahead else 2) * runtime.settings.concurrency
 
     @property
     def has_work(self) -> bool:
@@ -73,6 +74,9 @@ class Writer:
 
     async def _write_some(self) -> None:
         if self._runtime.claimer.pace.goes_ahead:
+            if len(self._waiting) <= min(self._runtime.settings.concurrency, _MOST_ROWS // 2):
+                self._woken.clear()
+                await wait_for(self._woken, _LINGER)  # For the next batch, so that one statement writes both.
             self._put_off_the_unusual()
         runtime, batch = self._runtime, self._next_batch()
         link = self._spare if len(batch) >= _BUSY_BATCH else self.link()
