@@ -205,7 +205,7 @@ class JobContext:
         try:
             name = _checks.name("a step's name", name)
             if name in self._step_names:
-                raise InvalidArgument(f"the step {name!r} ran twice in one attempt; give each step its own name")
+                raise _ran_twice(name)
         except InvalidArgument as error:
             self._fail(error)
         if self._steps is None:
@@ -219,7 +219,7 @@ class JobContext:
     def _record_step(self, name: str, codec: Codec, value: object, awaited: bool) -> str:
         # A step that raised is not here, so the job's own code may try it again.
         if name in self._step_names:
-            self._fail(InvalidArgument(f"the step {name!r} ran twice in one attempt; give each step its own name"))
+            self._fail(_ran_twice(name))
         self._step_names |= {name}
         stored = self._host.record_step(self, name, self._encoded(codec, value, f"the step {name!r}: "), awaited)
         if stored is None:
@@ -260,6 +260,10 @@ class JobContext:
     def _fail(self, error: TaskQError) -> NoReturn:
         self._fatal = error
         raise error from None
+
+
+def _ran_twice(name: str) -> InvalidArgument:
+    return InvalidArgument(f"the step {name!r} ran twice in one attempt; give each step its own name")
 
 
 running: ContextVar[JobContext] = ContextVar("taskq_sa.job")

@@ -29,4 +29,9 @@ def _storable(text: str, longest: int) -> str:
         # Both ends matter: the first cause is at the top, and the raised error at the bottom.
         half = longest // 2
         text = f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"
+    return escaped(text)
+
+
+def escaped(text: str) -> str:
+    """Without the characters that PostgreSQL refuses."""
     return str.replace(text, "\0", "\\x00").encode(errors="backslashreplace").decode()

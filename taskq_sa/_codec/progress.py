@@ -4,6 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from taskq_sa._codec.failures import escaped
+
 _LONGEST_MESSAGE = 1000
 
 
@@ -14,5 +16,5 @@ def encode(fraction: Any, message: object) -> str:
             share = round(min(max(float(fraction), 0.0), 1.0), 6)
     with suppress(Exception):
         if message is not None:
-            text = str(message)[:_LONGEST_MESSAGE].replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+            text = escaped(str(message)[:_LONGEST_MESSAGE])
     return json.dumps({"fraction": share, "message": text})

@@ -131,7 +131,7 @@ def unlock_session(conn: sa.Connection, t: Tables) -> None:
 def lock_timeout(conn: sa.Connection, seconds: float, *, local: bool) -> Iterator[None]:
     """Puts the connection's own value back. After an error in a transaction, the caller's rollback does that."""
     before = {"lock_timeout": conn.execute(sa.select(func.current_setting("lock_timeout"))).scalar_one()}
-    session.configure(conn, {"lock_timeout": milliseconds(seconds)}, local=local)
+    session.configure(conn, {"lock_timeout": session.milliseconds(seconds)}, local=local)
     try:
         yield
     except Exception:
@@ -139,10 +139,6 @@ def lock_timeout(conn: sa.Connection, seconds: float, *, local: bool) -> Iterato
             session.configure(conn, before, local=False)
         raise
     session.configure(conn, before, local=local)
-
-
-def milliseconds(seconds: float) -> str:
-    return str(min(round(1000 * seconds), 2**31 - 1))
 
 
 class Holder(NamedTuple):

@@ -9,7 +9,8 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from taskq_sa._core import migrate
-from taskq_sa._core.migrate import BASE, Step, milliseconds
+from taskq_sa._core.migrate import BASE, Step
+from taskq_sa._core.session import milliseconds
 from taskq_sa._core.tables import Tables
 from taskq_sa.errors import InvalidArgument
 

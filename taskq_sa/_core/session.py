@@ -27,6 +27,11 @@ def configure(conn: sa.Connection, settings: Mapping[str, str], *, local: bool) 
     conn.execute(_CONFIGURE, values(names=list(settings), settings=list(settings.values()), local=local)).all()
 
 
+def milliseconds(seconds: float) -> str:
+    """As the value of a timeout setting, where 0 would mean none."""
+    return str(min(max(1, round(1000 * seconds)), 2**31 - 1))
+
+
 def is_standby(conn: sa.Connection) -> bool:
     return bool(conn.scalar(_IS_STANDBY))
 

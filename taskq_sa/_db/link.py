@@ -30,11 +30,11 @@ class Link:
         self._settings = {
             **session.PLANNER,
             # The server gives up first, which spares the connection.
-            "statement_timeout": _milliseconds(timeout),
+            "statement_timeout": session.milliseconds(timeout),
             # A process that stalls inside a transaction must not keep its row locks.
-            "idle_in_transaction_session_timeout": _milliseconds(idle_timeout or timeout),
+            "idle_in_transaction_session_timeout": session.milliseconds(idle_timeout or timeout),
             "default_transaction_isolation": "read committed",
-        } | ({"lock_timeout": _milliseconds(lock_timeout)} if lock_timeout else {})
+        } | ({"lock_timeout": session.milliseconds(lock_timeout)} if lock_timeout else {})
         self._conn: sa.Connection | None = None
         self._deadline = Deadline(timeout)
         self.pooled = False  # Whether a pooler was detected.
@@ -140,7 +140,3 @@ class LoopLink:
         await self.call(Link.close)
         if self._thread:
             self._thread.shutdown(wait=False)
-
-
-def _milliseconds(seconds: float) -> str:
-    return str(max(1, round(seconds * 1000)))

@@ -71,7 +71,7 @@ class Control:
     ) -> int:
         """In batches, each a transaction of its own unless `tx` is given. Jobs made meanwhile are left alone."""
         t, conditions = self._tables, self._some(given)
-        (newest,) = self.atomically(tx, lambda conn: [control.up_to_newest(conn, t)], None)
+        newest = self.atomically(tx, lambda conn: control.up_to_newest(conn, t), None)
         total, rest = 0, [newest]
         while True:
             changed = self.atomically(tx, lambda conn: action(conn, t, [*conditions, *rest]), _HINTS[action])  # noqa: B023
@@ -93,13 +93,12 @@ class Control:
     def atomically(
         self, tx: sa.Connection | Session | None, operation: Callable[[sa.Connection], T], hint: str | None
     ) -> T:
-        wanted = [] if hint is None else [hint]
         if tx is None:
             result = self._db.run(operation, atomic=True)
-            self._hints.send(wanted if result else [])
+            self._hints.send([hint] if hint is not None and result else [])
             return result
         conn = connection_of(tx, self._db)
         with self._db.guarded(conn), session.transaction(conn) if session.is_autocommit(conn) else nullcontext():
             result = self._db.run_on(conn, operation)
-        self._hints.send_at_commit(conn, wanted if result else [])
+        self._hints.send_at_commit(conn, [hint] if hint is not None and result else [])
         return result
