@@ -37,6 +37,11 @@ class Process:
         finally:
             self._popen.send_signal(signal.SIGCONT)
 
+    def order(self, **order: object) -> None:
+        """For a program that takes orders on its standard input. Returns once it has answered."""
+        print(json.dumps(order), file=self._popen.stdin, flush=True)
+        self.receive()
+
     def receive(self) -> dict[str, Any]:
         assert self._popen.stdout
         watchdog = threading.Timer(_PATIENCE, self._popen.kill)
@@ -73,12 +78,13 @@ class Contender:
             return process.receive()
 
     @contextmanager
-    def start(self, command: str, url: str, **arguments: object) -> Iterator[Process]:
-        argv = [self.interpreter(), "-m", f"benchmarks.programs.{self.program}", command, json.dumps(arguments)]
+    def start(self, command: str, url: str, program: str = "", /, **arguments: object) -> Iterator[Process]:
+        """Runs its own program, or another in its environment."""
+        module = f"benchmarks.programs.{program or self.program}"
+        argv = [self.interpreter(), "-m", module, command, json.dumps(arguments)]
         env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
-        with subprocess.Popen(
-            argv, cwd=ROOT, env=env | {URL_VARIABLE: url}, stdout=subprocess.PIPE, text=True
-        ) as popen:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(argv, cwd=ROOT, env=env | {URL_VARIABLE: url}, text=True, **pipes) as popen:
             try:
                 yield Process(self.name, popen)
             finally:

@@ -12,7 +12,6 @@ import click
 from benchmarks.contenders import TASKQ, Contender
 from benchmarks.horizon.pins import NONE, SNAPSHOT, Canary, Held, Pin
 from benchmarks.horizon.plan import BUDGETS, CURSORLESS, PEERS, SHIPPED, Plan
-from benchmarks.horizon.resident import resident
 from benchmarks.programs.taskq_mix_probed import mix
 from benchmarks.server import connect, scalar, settle
 
@@ -51,10 +50,10 @@ class Track(ABC):
         self._conn = stack.enter_context(connect(url))
         self._canary = Canary(self._conn)
         self.contender.call("install", url)
-        self._producer = stack.enter_context(resident(self.contender, self._program, "produce", url))
+        self._producer = stack.enter_context(self.contender.start("produce", url, self._program))
         self._enqueue(self.plan.sample)
         settle(self._conn)  # On a backlog, so that no queue starts with the plans of an empty table.
-        worker = resident(self.contender, self._program, "work", url, concurrency=self.plan.concurrency)
+        worker = self.contender.start("work", url, self._program, concurrency=self.plan.concurrency)
         self._worker = stack.enter_context(worker)
         self._worker.order(before=0, jobs=self.plan.sample, **self._mix)
         self._rate = self._worker.receive()["jobs_per_second"]
