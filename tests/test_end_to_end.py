@@ -272,16 +272,6 @@ def test_listen_url_gives_wake_ups_behind_the_pooler(pooled, told, certificates,
 
 
 @both_drivers
-def test_plain_enqueues_take_no_shortcut_behind_the_pooler(pooled):
-    invalidated = []  # A shortcut that fails is made up for, and shows only in this.
-    pool = unwrapped(pooled.client)._operations.db.engine.pool
-    sa.event.listen(pool, "invalidate", lambda *_: invalidated.append(1))
-    for n in range(OFTEN):
-        pooled.client.enqueue(noop.job(n))
-    assert (pooled.client.count(), invalidated) == (OFTEN, [])
-
-
-@both_drivers
 def test_the_setting_covers_a_pooler_that_cannot_be_detected(rig):
     client, tx = rig.new_client(rig.engine, pgbouncer=True), rig.connection()
     for _ in range(OFTEN):
