@@ -17,7 +17,7 @@ from benchmarks.rounds import Results, conclude, in_turn, installed, progress
 from benchmarks.server import Server, connect, scalar
 
 _SYNC = replace(TASKQ, name="taskq_sa, sync producer")
-_START_UP = 4.0  # Seconds for the processes to start.
+_START_UP = 15.0  # Seconds for a dozen processes to start on two cores.
 _WARM_UP, _WARM_UP_GAP = 20, 0.1  # Jobs that are not counted: drivers and the server prepare after five or so.
 
 
@@ -40,11 +40,11 @@ def measure(server: Server, contenders: Sequence[Contender], jobs: int, gap: flo
 def _run(
     server: Server, contenders: Sequence[Contender], jobs: int, gap: float, chance: random.Random
 ) -> dict[str, list[float]]:
-    total = _WARM_UP + jobs
+    total = _WARM_UP + jobs + 1  # Nor is the last counted, as the producers before it are exiting by then.
     with ExitStack() as stack:
         urls = {each.name: stack.enter_context(installed(server, each)) for each in contenders}
         moment, turns = time.monotonic() + _START_UP, {each.name: [] for each in contenders}
-        for pause in [_WARM_UP_GAP] * (_WARM_UP - 1) + [gap] * (jobs + 1):
+        for pause in [_WARM_UP_GAP] * (_WARM_UP - 1) + [gap] * (jobs + 2):
             for each in contenders:
                 turns[each.name].append(moment)
                 moment += chance.uniform(0.75, 1.25) * pause / len(contenders)
@@ -59,7 +59,7 @@ def _run(
             with connect(urls[each.name]) as conn:
                 await_outcomes(conn, each)
                 each.verify(scalar(conn, each.succeeded), total)
-    return {name: [1000 * (b - a) for a, b in zip(sent[name], began[name], strict=True)][_WARM_UP:] for name in sent}
+    return {name: [1000 * (b - a) for a, b in zip(sent[name], began[name], strict=True)][_WARM_UP:-1] for name in sent}
 
 
 def _percentile(values: list[float], percent: int) -> float:

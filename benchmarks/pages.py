@@ -1,5 +1,6 @@
 """How fast the admin pages and the listings answer, on a large table."""
 
+import gc
 import html
 import re
 import statistics
@@ -122,6 +123,7 @@ def _timed(function: Callable[[], object]) -> tuple[float, float]:
     """The median and the slowest, the very first included."""
     times = []
     for _ in range(RUNS):
+        gc.collect()  # This process holds the benchmark too, and a full collection must not fall on one answer.
         began = time.perf_counter()
         function()
         times.append(1000 * (time.perf_counter() - began))

@@ -47,25 +47,23 @@ _SHORT = EngFormatter(sep="")
 
 
 def headline(results: Results) -> Figure:
-    figure = Figure(figsize=(9, 4.9), layout="constrained")
+    figure = Figure(figsize=(10, 5), layout="constrained")
     axes = figure.subplots()
     shown = {name: track for name, track in results["tracks"].items() if track["pin"] == "snapshot"}
-    if len(shown) > 2:
-        shown.pop("cursor-off/snapshot", None)  # It takes an explanation, which this chart has no room for.
     ends = []
     for name, track in shown.items():
         style, (finished, rates) = STYLES[name], _line(track, "jobs_per_second")
         axes.plot(finished, rates, color=style.color, linewidth=1.35 * style.linewidth, marker="o", markevery=[-1])
         label = f"{'taskq_sa' if track['queue'] == 'taskq' else style.label}  {float(f'{rates[-1]:.3g}'):,.0f}/s"
         if track["stopped_short"]:
-            label += f" after {_SHORT(round(finished[-1], -3))} jobs, when its time was up"
+            label += f" at {_SHORT(round(finished[-1], -3))}"
         ends.append((rates[-1], finished[-1], label, style.color))
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax if ends else 1)
     axes.set_xlim(0, 1.02 * max((end[1] for end in ends), default=1))
     _label_ends(axes, ends)
     _tidy(axes, "")
     axes.yaxis.set_major_formatter("{x:,g}")
-    axes.set_xlabel("Jobs finished since the transaction began")
+    axes.set_xlabel("Jobs finished since the transaction began. A line ends early where its time ran out.")
     axes.set_ylabel("Jobs a second")
     axes.set_title(_setting(results), loc="left", fontsize=9.5, color="#555555")
     title = "Throughput while a forgotten transaction keeps PostgreSQL from vacuuming"
@@ -118,14 +116,12 @@ def _median(track: Results, phase: str, measure: str) -> float:
 
 
 def _label_ends(axes: Axes, ends: list[tuple[float, float, str, str]]) -> None:
-    """Beside the ends of the lines. Those that end near each other share a column, and are spread out in it."""
-    gap, width = 0.05 * axes.get_ylim()[1], axes.get_xlim()[1]
-    for column in ([end for end in ends if (end[1] < width / 2) == is_left] for is_left in (True, False)):
-        height, left = -0.5 * gap, max((end[1] for end in column), default=0) + 0.04 * width
-        for rate, finished, label, color in sorted(column):
-            height, lead = max(rate, height + gap), {"arrowstyle": "-", "color": color, "lw": 0.6, "relpos": (0, 0.5)}
-            font = {"color": color, "va": "center", "fontsize": 10.5, "fontweight": "bold"}
-            axes.annotate(label, (finished, rate), (left, height), arrowprops=lead, **font)
+    """In one column to the right of the plot, each as near to its line's last height as the others allow."""
+    gap, width = 0.055 * axes.get_ylim()[1], axes.get_xlim()[1]
+    height = -0.7 * gap
+    for rate, _, label, color in sorted(ends):
+        height = max(rate, height + gap)
+        axes.text(1.02 * width, height, label, color=color, va="center", fontsize=10.5, fontweight="bold")
 
 
 def _scale(axes: Axes, measure: str, is_log: bool | None = None) -> None:
