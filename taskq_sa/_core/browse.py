@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import func
 
 from taskq_sa._core import filters, session
-from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Row, age, const, hidden, in_seconds, jobs_oid, param, values
+from taskq_sa._core.sql import NOW, TIMESTAMP, Expression, Row, age, const, hidden, in_seconds, param, values
 from taskq_sa._core.tables import Tables
 from taskq_sa.errors import InvalidArgument
 from taskq_sa.models import TERMINAL
@@ -64,10 +64,6 @@ def rest(conn: sa.Connection, t: Tables, where: Mapping[str, Any], cursor: str, 
     past, _, order = _from_cursor(t, where.get("status") and where["status"].lower(), cursor)
     rows = sa.select(t.jobs.c.id.cast(sa.Text)).where(*past, *filters.conditions(t, where))
     return list(conn.scalars(rows.order_by(*order).limit(limit)))
-
-
-def table_bytes(conn: sa.Connection, t: Tables) -> int:
-    return int(conn.execute(sa.select(func.pg_relation_size(jobs_oid(t.schema)))).scalar_one())
 
 
 def summaries(conn: sa.Connection, t: Tables, ids: list[str]) -> list[Row]:

@@ -33,6 +33,9 @@ from taskq_sa._policy.claim_cursor import AS_FAR_AS_ENDED, INTAKE, Head, Lane, R
 from taskq_sa._policy.gates import Candidate
 from taskq_sa._policy.stamps import key_of, split_key
 
+_XMAX = func.pg_snapshot_xmax(func.pg_current_snapshot())
+_XMAX_STAMP = _XMAX.cast(sa.Text).cast(sa.BigInteger)
+
 
 class Claimant(NamedTuple):
     worker_id: UUID
@@ -188,8 +191,7 @@ def range_values(ranges: Sequence[Range]) -> dict[str, object]:
 def rows_in(t: Tables, ranges: sa.FromClause, low: Expression, column: Expression) -> Select:
     # The stamp stands for `status = 'pending'`, which would offer the planner other indexes.
     lane = t.jobs.c.ready_xid.is_not(None), t.lane_queue == ranges.c.queue, t.lane_rank == ranges.c.rank
-    xmin, xmax = func.pg_snapshot_xmin(func.pg_current_snapshot()), func.pg_snapshot_xmax(func.pg_current_snapshot())
-    ended = sa.select(func.int8send(xmax.cast(sa.Text).cast(sa.BigInteger))).where(xmin == xmax)
+    ended = sa.select(func.int8send(_XMAX_STAMP)).where(func.pg_snapshot_xmin(func.pg_current_snapshot()) == _XMAX)
     high = func.coalesce(ranges.c.high, ended.scalar_subquery())
     inside = t.claim_key >= low, t.claim_key < high
     return sa.select(column).where(*lane, *inside).order_by(t.claim_key).correlate(ranges)
@@ -221,8 +223,7 @@ def _claim(t: Tables) -> sa.Executable:
 def _restamp_future(t: Tables) -> sa.Update:
     ranges, limit = ranges_table(), param("limit", sa.Integer)
     # A row that this statement can see, though its stamp is past this statement's own snapshot.
-    xmax = func.pg_snapshot_xmax(func.pg_current_snapshot()).cast(sa.Text).cast(sa.BigInteger)
-    rows = rows_in(t, ranges, ranges.c.low, t.jobs.c.ctid.label("tid")).where(t.jobs.c.ready_xid >= xmax)
+    rows = rows_in(t, ranges, ranges.c.low, t.jobs.c.ctid.label("tid")).where(t.jobs.c.ready_xid >= _XMAX_STAMP)
     future = unlocked(rows).limit(limit).lateral("future")
     picked = sa.select(future.c.tid).join_from(ranges, future, sa.true()).limit(limit)
     return sa.update(t.jobs).where(among(t.jobs.c.ctid, picked)).values(ready_xid=STAMP)

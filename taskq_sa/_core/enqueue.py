@@ -45,7 +45,16 @@ _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("queue", "declared_queue"), sa.Text),
     **dict.fromkeys(("delay", "schedule_to_close", "unique_for"), sa.Double),
 }
-_FROM_OPTIONS = "queue priority max_attempts metadata on_failure schedule_to_close lock_limit unique_for"
+_FROM_OPTIONS = (
+    "queue",
+    "priority",
+    "max_attempts",
+    "metadata",
+    "on_failure",
+    "schedule_to_close",
+    "lock_limit",
+    "unique_for",
+)
 _STATEMENT_BYTES = 1 << 20
 
 
@@ -57,7 +66,7 @@ class Shared:
 
     def __init__(self, actor: str, declared: Options | None, given: Options) -> None:
         options = merged(declared or {}, given)
-        fields = {name: options[name] for name in _FROM_OPTIONS.split() if name in options}
+        fields = {name: options[name] for name in _FROM_OPTIONS if name in options}
         if "run_at" in options:
             fields["run_at"] = options["run_at"].isoformat()
         elif "delay" in options:

@@ -10,8 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from taskq_sa._core.server import catalog
-from taskq_sa._core.sql import const, jobs_oid
+from taskq_sa._core.server import catalog, jobs_bytes
+from taskq_sa._core.sql import const
 from taskq_sa._core.tables import Tables
 
 JOBS_PER_SLICE = 5000
@@ -49,6 +49,6 @@ def sample(conn: sa.Connection, t: Tables, column: str) -> Sequence[tuple[Any, A
 
 def sample_of_jobs(conn: sa.Connection, t: Tables, pages: int) -> tuple[sa.TableSample, float]:
     """About that many random pages, and their share of the table."""
-    size = conn.execute(sa.select(func.pg_relation_size(jobs_oid(t.schema)))).scalar_one() // 8192
+    size = jobs_bytes(conn, t) // 8192
     share = min(1.0, pages / max(size, 1))
     return t.jobs.tablesample(func.system(sa.literal(100 * share, sa.Double))), share

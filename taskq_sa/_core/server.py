@@ -1,11 +1,12 @@
-"""What the server says of itself: its clock, its name and its catalog."""
+"""What the server says of itself: its clock, its name, its catalog and the size of our table."""
 
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from taskq_sa._core.sql import NOW
+from taskq_sa._core.sql import NOW, jobs_oid
+from taskq_sa._core.tables import Tables
 
 
 def clock(conn: sa.Connection) -> datetime:
@@ -15,6 +16,10 @@ def clock(conn: sa.Connection) -> datetime:
 
 def database_name(conn: sa.Connection) -> str:
     return str(conn.scalar(sa.select(func.current_database().cast(sa.Text))))
+
+
+def jobs_bytes(conn: sa.Connection, t: Tables) -> int:
+    return int(conn.execute(sa.select(func.pg_relation_size(jobs_oid(t.schema)))).scalar_one())
 
 
 def catalog(name: str, *columns: str) -> sa.TableClause:

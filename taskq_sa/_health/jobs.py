@@ -71,7 +71,7 @@ def search_far(db: Database, where: Mapping[str, Any], limit: int, *, everywhere
     """
     t, rows, is_complete = db.tables, list[Row](), True
     statuses = _checks.names("status", where.get("status") or [])
-    may_scan = everywhere or db.run(partial(browse.table_bytes, t=t)) <= LARGEST_SCAN
+    may_scan = everywhere or db.run(partial(server.jobs_bytes, t=t)) <= LARGEST_SCAN
     budget = 0 if may_scan else _BUDGET / max(len(statuses), 1)
     for given in [{**where, "status": status} for status in statuses] or [dict(where)]:
         ids, cursor = search(db, given, None, limit, budget)

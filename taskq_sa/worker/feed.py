@@ -56,13 +56,12 @@ class Feed:
         self._follow_config()
         low = self._new_from if self._was_hinted else None
         self._new_from, self._was_hinted = None, False  # Only once for each snapshot, as it leaves the intake out.
-        if low is not None and not (self._history.slices or self._intake_waits or self._cursor.ranges()):
-            gated = Gated(self.viewer.rules.gated_actors, self.viewer.rules.gated_queues)
-            if claimed := claim.claim(conn, self._tables, self._who, self._cursor.beyond(low), limit, gated).claimed:
-                self.more, self.gated = False, []
-                self.hurry()
-                return claimed
-        return self.take(conn, limit)
+        if low is None or self._history.slices or self._intake_waits or self._cursor.ranges():
+            return self.take(conn, limit)
+        if claimed := self._claim(conn, self._cursor.beyond(low), limit).claimed:
+            self.more, self.gated = False, []
+            self.hurry()
+        return claimed or self.take(conn, limit)
 
     def take(self, conn: sa.Connection, limit: int, *, start_none: bool = False) -> list[Claimed]:
         self._follow_config()
@@ -78,8 +77,7 @@ class Feed:
         claimed: list[Claimed] = []
         self.gated = []
         if ranges:
-            gated = Gated(self.viewer.rules.gated_actors, self.viewer.rules.gated_queues, start_none)
-            claimed, heads, self.gated = claim.claim(conn, self._tables, self._who, ranges, limit, gated)
+            claimed, heads, self.gated = self._claim(conn, ranges, limit, start_none)
             self._intake_waits = any(head.key is not None for head in heads if head.range.lane == INTAKE)
             self._cursor.advance(head._replace(taken=True) if head.range.lane == INTAKE else head for head in heads)
         if self._intake_waits and not intake_is_stuck:
@@ -87,6 +85,10 @@ class Feed:
         if len(claimed) + len(self.gated) < limit:
             self.hurry()
         return claimed
+
+    def _claim(self, conn: sa.Connection, ranges: list[Range], limit: int, start_none: bool = False) -> claim.Batch:
+        gated = Gated(self.viewer.rules.gated_actors, self.viewer.rules.gated_queues, start_none)
+        return claim.claim(conn, self._tables, self._who, ranges, limit, gated)
 
     def _follow_config(self) -> None:
         before, self.viewer = self.viewer, self._config.viewer

@@ -28,7 +28,7 @@ _SILENT_POLLS = 5.0  # Seconds. The heartbeat asks the database something at lea
 
 def liveness(runtime: Runtime) -> Report:
     """A restart mends a wedged loop. It mends no outage, so the database plays no part here."""
-    lag = max(0.0, time.monotonic() - runtime.watchdog.loop_due_at)
+    lag = time.monotonic() - runtime.watchdog.loop_due_at
     is_live = not runtime.is_serving or lag < runtime.settings.watchdog_timeout
     return is_live, {"status": "live" if is_live else "wedged"}
 
