@@ -26,6 +26,10 @@ def python_with(name: str, requirements: Sequence[str], at_least: tuple[int, int
     return python
 
 
+def charting_python() -> Path:
+    return python_with("charts", ["matplotlib>=3.9"])
+
+
 def _home(name: str) -> Path:
     return Path(__file__).resolve().with_name(f".venv-{name}")
 

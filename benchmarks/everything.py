@@ -8,7 +8,7 @@ import click
 
 from benchmarks import comparisons, horizon, idle, report, targets
 from benchmarks.contenders import ROOT, Contender
-from benchmarks.environments import python_with
+from benchmarks.environments import charting_python
 from benchmarks.horizon.plan import CURSORLESS, SHIPPED, Plan
 from benchmarks.options import only_option, out_option, url_option
 from benchmarks.rounds import Results
@@ -37,7 +37,7 @@ def command(skip: tuple[str, ...], quick: bool, contenders: list[Contender], url
     """Every comparison and the horizon benchmark, against the targets."""
     out.mkdir(parents=True, exist_ok=True)
     # First, so that a failed install wastes no run.
-    painter = python_with("charts", ["matplotlib>=3.9"])
+    painter = charting_python()
     for contender in contenders:
         contender.interpreter()
     left_out = {*skip, *([] if idle.IS_POSSIBLE else ["idle"])}

@@ -4,7 +4,6 @@ Every queue's worker and producer are up at once, and the producers take turns a
 share the machine's moods, and no two jobs overlap. Producers use each queue's async call.
 """
 
-import math
 import random
 import time
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from dataclasses import replace
 
 from benchmarks.contenders import TASKQ, Contender
 from benchmarks.drain import await_outcomes
+from benchmarks.programs.protocol import percentile
 from benchmarks.rounds import Results, conclude, in_turn, installed, progress
 from benchmarks.server import Server, connect, scalar
 
@@ -29,8 +29,8 @@ def measure(server: Server, contenders: Sequence[Contender], jobs: int, gap: flo
         progress(f"Enqueue to start, run {run + 1}/{runs}: about {_START_UP + jobs * gap:.0f} s")
         for name, milliseconds in _run(server, in_turn(contenders, run), jobs, gap, random.Random(run)).items():
             samples[name].append(milliseconds)
-    p50 = {name: [_percentile(run, 50) for run in each] for name, each in samples.items()}
-    p99 = {name: [_percentile([ms for run in each for ms in run], 99)] for name, each in samples.items()}
+    p50 = {name: [percentile(run, 50) for run in each] for name, each in samples.items()}
+    p99 = {name: [percentile([ms for run in each for ms in run], 99)] for name, each in samples.items()}
     return {
         "p50": conclude("Enqueue to start, p50", "ms", p50) | {"gap_seconds": gap, "samples": samples},
         "p99": conclude("Enqueue to start, p99", "ms", p99) | {"jobs": jobs * runs},
@@ -60,7 +60,3 @@ def _run(
                 await_outcomes(conn, each)
                 each.verify(scalar(conn, each.succeeded), total)
     return {name: [1000 * (b - a) for a, b in zip(sent[name], began[name], strict=True)][_WARM_UP:-1] for name in sent}
-
-
-def _percentile(values: list[float], percent: int) -> float:
-    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]

@@ -10,13 +10,14 @@ import click
 
 from benchmarks import report
 from benchmarks.contenders import ROOT, TASKQ
-from benchmarks.environments import python_with
+from benchmarks.environments import charting_python
 from benchmarks.horizon.plan import PEERS, QUEUES, Plan
 from benchmarks.horizon.ratios import ratios, summary
 from benchmarks.horizon.rounds import run_tracks
+from benchmarks.options import COUNT, out_option
 from benchmarks.server import Server, open_server
 
-_DEFAULT, _COUNT = Plan(), click.IntRange(min=1)
+_DEFAULT = Plan()
 _NOTES = (
     "Rates and claim times are from the middle nine tenths of each round, by the worker's own clock.",
     "Only taskq_sa has retries, delayed jobs and scraped metrics. The peers run plain no-op jobs.",
@@ -34,7 +35,7 @@ def run(server: Server, out: Path, plan: Plan = _DEFAULT) -> dict[str, Any]:
     If a job did not end as it should, or a pin did not hold, it raises after writing them.
     """
     out.mkdir(parents=True, exist_ok=True)
-    painter = python_with("charts", ["matplotlib>=3.9"])  # First, so that a failed install wastes no run.
+    painter = charting_python()  # First, so that a failed install wastes no run.
     began = time.monotonic()
     tracks = {track.name: track.results() for track in run_tracks(server, plan)}
     results = {"plan": asdict(plan), "seconds": time.monotonic() - began, "notes": _NOTES}
@@ -49,9 +50,9 @@ def run(server: Server, out: Path, plan: Plan = _DEFAULT) -> dict[str, Any]:
 
 
 @click.command("horizon")
-@click.option("--jobs", type=_COUNT, default=_DEFAULT.jobs, help="To finish under each pin.")
-@click.option("--rounds", type=_COUNT, default=_DEFAULT.rounds, help="Each has its share of the jobs, and is a point.")
-@click.option("--closing-rounds", type=_COUNT, default=_DEFAULT.closing_rounds, help="Short ones, for the ratios.")
+@click.option("--jobs", type=COUNT, default=_DEFAULT.jobs, help="To finish under each pin.")
+@click.option("--rounds", type=COUNT, default=_DEFAULT.rounds, help="Each has its share of the jobs, and is a point.")
+@click.option("--closing-rounds", type=COUNT, default=_DEFAULT.closing_rounds, help="Short ones, for the ratios.")
 @click.option("--concurrency", type=click.IntRange(min=2), default=_DEFAULT.concurrency)
 @click.option(
     "--one-in",
@@ -75,13 +76,7 @@ def run(server: Server, out: Path, plan: Plan = _DEFAULT) -> dict[str, Any]:
     help="Multiplies the time that each peer is given.",
 )
 @click.option("--url", help="A server, not a pooler, for all but the pins that write.  [default: embedded ones]")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=ROOT / "benchmarks" / "results",
-    show_default="benchmarks/results",
-    help="The folder for the results.",
-)
+@out_option
 def command(url: str | None, out: Path, **options: Any) -> None:
     """Every queue under a pinned MVCC horizon, and its recovery."""
     plan = Plan(**options)

@@ -1,12 +1,10 @@
 """The benchmark's conclusions. They come from the closing rounds, which follow the last of the jobs under the pin."""
 
 import statistics
-from typing import Any
 
 from benchmarks.horizon.pins import NONE, PINS, SNAPSHOT
 from benchmarks.horizon.plan import CURSORLESS, PEERS, SHIPPED
-
-Results = dict[str, Any]
+from benchmarks.rounds import Results
 
 
 def ratios(every: dict[str, Results], embedded: bool) -> Results:

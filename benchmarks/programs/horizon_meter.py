@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from benchmarks.programs.protocol import send, serve
+from benchmarks.programs.protocol import percentile, send, serve
 
 UNTIMED = 0.05  # Of a round, at either end: the worker is waking up, or running out of jobs.
 
@@ -87,11 +87,11 @@ class Meter:
     def report(self) -> dict[str, Any]:
         self._is_over.wait()
         self.await_jobs(self._all - self._stragglers)
-        seconds = sorted(self._seconds)
+        seconds = self._seconds.copy()
         return {
             "jobs_per_second": (self._last - self._first) / (self._ended - self._began),
             "claims_timed": len(seconds),
-            **{f"claim_p{p}_ms": 1000 * seconds[math.ceil(len(seconds) * p / 100) - 1] for p in (50, 99) if seconds},
+            **{f"claim_p{p}_ms": 1000 * percentile(seconds, p) for p in (50, 99) if seconds},
         }
 
     def await_jobs(self, count: int) -> None:

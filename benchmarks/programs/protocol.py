@@ -14,6 +14,7 @@ Only the standard library may be imported here.
 import asyncio
 import itertools
 import json
+import math
 import os
 import sys
 import time
@@ -90,6 +91,10 @@ def send(message: dict[str, Any]) -> None:
 
 def url() -> str:
     return os.environ[URL_VARIABLE]
+
+
+def percentile(values: list[float], percent: int) -> float:
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
 def versions(*packages: str) -> dict[str, str | None]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from benchmarks.programs.protocol import send
+from benchmarks.programs.protocol import percentile, send
 from taskq_sa._core import claim, session
 
 _COUNT_EVERY = 20  # Counting buffers takes four more round trips, so few claims do it, and those are not timed.
@@ -46,8 +46,8 @@ class Probe:
                 {
                     "jobs_per_second": self._size / (time.monotonic() - self._began),
                     "claims_timed": len(self._seconds),
-                    "claim_p50_ms": 1000 * _percentile(self._seconds, 50),
-                    "claim_p99_ms": 1000 * _percentile(self._seconds, 99),
+                    "claim_p50_ms": 1000 * percentile(self._seconds, 50),
+                    "claim_p99_ms": 1000 * percentile(self._seconds, 99),
                     "claim_buffers": statistics.median(self._buffers),
                 }
             )
@@ -65,7 +65,3 @@ def with_buffers(run: Callable[..., claim.Batch], conn: sa.Connection, *args: An
     with nullcontext() if conn.connection.driver_connection.is_in_transaction() else session.transaction(conn):
         before = conn.execute(_BUFFERS).scalar_one()
         return run(conn, *args), float(conn.execute(_BUFFERS).scalar_one() - before)
-
-
-def _percentile(values: list[float], percent: int) -> float:
-    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
